@@ -1,0 +1,1 @@
+"""Deadlines, safe points, stages and shields. Knows neither Redis nor Celery."""

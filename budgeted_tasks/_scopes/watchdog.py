@@ -1,0 +1,108 @@
+"""The one thread in each process that acts when a time comes."""
+
+import heapq
+import itertools
+import logging
+import math
+import os
+import threading
+from collections.abc import Callable
+
+from . import clock
+
+logger = logging.getLogger("budgeted_tasks")
+
+
+class Alarm:
+    """Calls `action` once, on a thread of its own, at a time that can be moved.
+
+    The action may block: it delays no other alarm.
+    """
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+        # Both are guarded by the watchdog's lock.
+        self._spent = False
+        self._thread: threading.Thread | None = None
+
+    def set(self, when: float) -> None:
+        """Ring when `clock.now()` reaches `when`, or earlier if already set for earlier."""
+        if when != math.inf:
+            _watchdog.add(when, self)
+
+    def cancel(self, *, wait: bool = True) -> None:
+        """Never ring. If the action is running, return only when it has finished."""
+        with _watchdog.lock:
+            self._spent = True
+            thread = self._thread
+            if thread is None:
+                self._action = _nothing  # The heap may hold the alarm for long; free the rest.
+        if wait and thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _ring(self) -> None:
+        try:
+            self._action()
+        except Exception:
+            logger.exception("The stop callback %r raised", self._action)
+
+
+def _nothing() -> None:
+    pass
+
+
+class _Watchdog:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # Re-entrant, since a signal handler may set an alarm.
+        self._heap: list[tuple[float, int, Alarm]] = []
+        self._order = itertools.count()
+        self._tidy_at = 64
+        self._changed: threading.Event | None = None
+
+    def add(self, when: float, alarm: Alarm) -> None:
+        with self.lock:
+            if self._changed is None:
+                self._changed = threading.Event()
+                threading.Thread(
+                    target=self._watch, args=(self._changed,), name="budget-watchdog", daemon=True
+                ).start()
+            if not self._heap or when < self._heap[0][0]:
+                self._changed.set()
+            if len(self._heap) >= self._tidy_at:
+                self._heap = sorted(entry for entry in self._heap if not entry[2]._spent)
+                self._tidy_at = 64 + 2 * len(self._heap)
+            heapq.heappush(self._heap, (when, next(self._order), alarm))
+
+    def ring_due(self) -> float:
+        """Start the alarms that are due, and return the time of the next."""
+        with self.lock:
+            while self._heap and self._heap[0][0] <= clock.now():
+                alarm = heapq.heappop(self._heap)[2]
+                if not alarm._spent:
+                    alarm._spent = True
+                    alarm._thread = threading.Thread(
+                        target=alarm._ring, name="budget-alarm", daemon=True
+                    )
+                    alarm._thread.start()
+            return self._heap[0][0] if self._heap else math.inf
+
+    def _watch(self, changed: threading.Event) -> None:
+        while True:
+            with self.lock:
+                changed.clear()
+                pause = self.ring_due() - clock.now()
+            changed.wait(min(pause, 3600))
+
+
+def ring_due() -> None:
+    """For a clock that jumps, such as the test kit's."""
+    _watchdog.ring_due()
+
+
+def _start_afresh() -> None:
+    global _watchdog
+    _watchdog = _Watchdog()
+
+
+_watchdog = _Watchdog()
+os.register_at_fork(after_in_child=_start_afresh)
