@@ -11,6 +11,7 @@ from .._scopes.scope import Scope, current
 #: These run even after a stop, or no transaction block could unwind.
 UNWINDING = frozenset({"rollback", "abort", "release", "close"})
 COMMITTING = frozenset({"commit", "end"})
+READING = frozenset({"select", "values", "table", "fetch", "declare"})
 
 _VERB = re.compile(r"(?:[\s(;]+|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
 

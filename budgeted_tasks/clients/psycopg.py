@@ -35,7 +35,6 @@ C = TypeVar("C", bound=Connection)
 _LISTEN_INTERVAL = 0.02
 
 _TRANSACTIONAL_VERBS = {"select", "insert", "update", "delete", "merge", "with", "values"}
-_READING_VERBS = {"select", "values", "table", "fetch", "declare"}
 
 
 @contextmanager
@@ -175,8 +174,10 @@ class _BoundedWait:
             elif kind is UNWIND:
                 self._limit.doubt()
             if kind.statement and self._status != Status.ACTIVE:
-                reads = _sql.verb(text) in _READING_VERBS
+                reads = _sql.verb(text) in _sql.READING
                 self._commits_itself = kind is QUERY and self._between_transactions and not reads
+            if commits or (kind is QUERY and self._commits_itself):
+                scope.run.writes_sent += 1
             result = self._run(scope, gen, run, kind, commits)
         except BaseException as error:
             if wrap:
@@ -222,7 +223,6 @@ class _BoundedWait:
                 in_doubt = self._commits_itself and (connection.closed or unconfirmed)
             if in_doubt:
                 what = "COMMIT" if commits else "a statement in autocommit"
-                scope.run.writes_sent += 1
                 scope.run.uncertain.append(f'{what} on PostgreSQL database "{self._database}"')
                 scope.run.changed()
             raise

@@ -187,8 +187,10 @@ class _Watch:
         elif _is_stopped(scope):
             self._refused = True
             self._interrupt()
-        elif clock.now() >= self._busy_set_at + _STALE_AFTER:
-            self._limit_lock_waits(scope)
+        else:
+            scope.run.writes_sent += self._verb not in _sql.READING
+            if clock.now() >= self._busy_set_at + _STALE_AFTER:
+                self._limit_lock_waits(scope)
 
     def _limit_lock_waits(self, scope: Scope) -> None:
         """An interrupt does not end a wait for a lock."""

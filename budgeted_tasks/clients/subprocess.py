@@ -70,6 +70,7 @@ def run(
         process = subprocess.Popen(*popenargs, **kwargs)
         try:
             os.write(pipe, b"%d\n" % process.pid)
+            scope.run.writes_sent += 1  # Nobody knows what a command does.
             # On a thread, so that output is still read while the command cleans up, and so that
             # a daemon which has left the group with the pipes cannot hold the task.
             stdout, stderr = abandonable(partial(_communicate, process, input, timeout))

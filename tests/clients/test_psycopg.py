@@ -9,7 +9,15 @@ import budgeted_tasks as bt
 from budgeted_tasks._scopes.scope import current
 from budgeted_tasks.clients.psycopg import bounded, connect
 from tests.clients.postgres import SLEEP
-from tests.clients.stops import after, cancel_now, cancelled, soft_limit, timed_out, until
+from tests.clients.stops import (
+    after,
+    cancel_now,
+    cancelled,
+    meanwhile,
+    soft_limit,
+    timed_out,
+    until,
+)
 
 both_modes = pytest.mark.parametrize("autocommit", [True, False], ids=["autocommit", "transaction"])
 
@@ -181,7 +189,7 @@ def test_statements_that_are_particular_about_transactions_still_work(database):
 def test_the_server_ends_the_query_by_the_deadline_when_it_hears_nothing_more(database, relay):
     connection = database.connect(relay.url, autocommit=True)
     relay.freeze_after = b"pg_sleep"
-    with timed_out(0.3) as run, bounded(connection):
+    with meanwhile(database.waiting, lambda: None), timed_out(1) as run, bounded(connection):
         run.grace = 0.2
         connection.execute(SLEEP)
     assert connection.closed
@@ -202,6 +210,23 @@ def test_behind_a_pooler_no_setting_is_made_on_the_session(database, relay):
     assert connection.info.transaction_status == TransactionStatus.IDLE
     assert database.items() == [1]
     assert b"SET SESSION" not in relay.sent
+
+
+def test_a_server_that_cannot_check_its_clients_still_gets_the_timeout(database, monkeypatch):
+    monkeypatch.setattr("budgeted_tasks.clients.psycopg.CHECK", "no_such_setting")
+    connection = database.connect()
+    connection.execute("INSERT INTO items VALUES (1)")
+    with bt.budget(60), bounded(connection):
+        timeout, check = settings(connection)
+        connection.commit()
+    assert (timeout > 0, check, database.items()) == (True, 0, [1])
+
+
+def test_a_bad_parameter_in_executemany_is_the_users_own_error(database):
+    connection = database.connect()
+    with bt.budget(60), bounded(connection), pytest.raises(ZeroDivisionError):
+        connection.cursor().executemany("SELECT %s", ([1 / n] for n in (2, 1, 0)))
+    assert_as_new(connection)
 
 
 def test_a_lost_cancel_is_sent_again(database, relay):
@@ -250,6 +275,15 @@ def test_a_commit_after_the_stop_is_a_rollback(database, commit):
         )
     connection.commit()
     assert (database.items(), run.uncertain) == ([], [])
+
+
+def test_an_effect_can_tell_that_a_write_was_sent(database):
+    connection = database.connect(autocommit=True)
+    with bt.budget(60), bounded(connection):
+        connection.execute("SELECT 1")
+        assert current.get().run.writes_sent == 0
+        connection.execute("INSERT INTO items VALUES (1)")
+        assert current.get().run.writes_sent == 1
 
 
 def test_a_commit_that_the_server_refuses_is_not_uncertain(database):

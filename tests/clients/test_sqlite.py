@@ -123,7 +123,9 @@ def test_a_shorter_timeout_of_the_users_gives_sqlites_error(connection, locker):
 
 def test_a_soft_time_limit_is_never_lost_in_the_trace_callback(connection):
     for _ in range(20):
-        with soft_limit(after(0.003)), bt.budget(10), bounded(connection):
+        begun = []
+        with soft_limit(begun.copy), bt.budget(10), bounded(connection):
+            begun.append(True)
             while True:
                 connection.execute("SELECT 1")
         assert_as_new(connection)

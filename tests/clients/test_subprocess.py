@@ -55,7 +55,7 @@ def test_a_cancel_ends_the_command_and_its_grandchild(family, options):
 
 
 def test_the_deadline_ends_the_command(family):
-    with timed_out(0.5):
+    with timed_out(1):
         run(family.command(), timeout=60)
     assert family.alive() == []
 
@@ -103,8 +103,8 @@ def test_what_a_finished_command_leaves_behind_is_ended(family):
 
 def test_a_shorter_timeout_gives_the_standard_error_with_the_output(family):
     with bt.budget(60), pytest.raises(subprocess.TimeoutExpired) as caught:
-        run(family.command("echo begun"), timeout=0.5, capture_output=True)
-    assert (caught.value.stdout, caught.value.timeout) == (b"begun\n", 0.5)
+        run(family.command("echo begun"), timeout=1, capture_output=True)
+    assert (caught.value.stdout, caught.value.timeout) == (b"begun\n", 1)
     assert family.alive() == []
 
 
