@@ -1,0 +1,126 @@
+"""`requests`, held to the budget: a drop-in `Session`, and its `HTTPAdapter`."""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import requests
+
+from .._scopes import values
+from .._scopes.scope import current
+from .._scopes.values import Duration
+from ._http import hosts
+from ._http.exchange import KEY_HEADERS, Call, Exchange, current_call
+from ._http.mixing import mixed
+from ._http.trace import Trace
+from ._http.urllib3 import hook
+
+__all__ = ["HTTPAdapter", "Response", "Session", "Trace"]
+
+
+class Session(requests.Session):
+    """A `requests.Session` whose calls end with the budget and carry a `trace`.
+
+    `total` limits each call as a whole; a single call takes it too. The hosts in
+    `send_budget_to` are told the time left.
+    """
+
+    __attrs__ = [*requests.Session.__attrs__, "_total", "_told"]  # noqa: RUF012
+
+    def __init__(
+        self, *, total: Duration | None = None, send_budget_to: str | Iterable[str] = ()
+    ) -> None:
+        self._total = values.limit(total, "total")
+        self._told = hosts.parse(send_budget_to)
+        super().__init__()
+
+    def mount(self, prefix: str, adapter: requests.adapters.BaseAdapter) -> None:
+        """Mount an adapter. A plain `HTTPAdapter`, or a subclass, gains the budget."""
+        if isinstance(adapter, requests.adapters.HTTPAdapter):
+            adapter.__class__ = mixed(type(adapter), HTTPAdapter)
+        super().mount(prefix, adapter)
+
+    def request(self, *args: Any, total: Duration | None = None, **kwargs: Any) -> Any:
+        call = Call(self._total if total is None else values.limit(total, "total"), self._told)
+        return call.run(partial(super().request, *args, **kwargs))
+
+    def send(self, request: requests.PreparedRequest, **kwargs: Any) -> Any:
+        call = current_call.get() or Call(self._total, self._told)
+        return call.run(partial(super().send, request, **kwargs))
+
+
+class HTTPAdapter(requests.adapters.HTTPAdapter):
+    """The adapter behind `Session`. Mount it on any session to hold that to the budget."""
+
+    __attrs__ = [*requests.adapters.HTTPAdapter.__attrs__, "_total", "_told"]  # noqa: RUF012
+    _total = math.inf
+    _told: hosts.Hosts = frozenset()
+
+    def __init__(
+        self,
+        *args: Any,
+        total: Duration | None = None,
+        send_budget_to: str | Iterable[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._total = values.limit(total, "total")
+        self._told = hosts.parse(send_budget_to)
+        super().__init__(*args, **kwargs)
+
+    # Both see every pool, and subclasses often replace one or the other.
+    def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
+        return hook(super().get_connection_with_tls_context(*args, **kwargs))
+
+    def cert_verify(self, conn: Any, *args: Any, **kwargs: Any) -> None:
+        super().cert_verify(hook(conn), *args, **kwargs)
+
+    def send(
+        self,
+        request: requests.PreparedRequest,
+        stream: bool = False,
+        timeout: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> "Response":
+        total = self._total
+        if current.get() and isinstance(getattr(timeout, "total", None), int | float):
+            total = min(total, timeout.total)
+        key = next((str(k) for name in KEY_HEADERS if (k := request.headers.get(name))), None)
+        exchange = Exchange(request.method or "", request.url or "", key, total, self._told)
+        send = partial(super().send, request, stream, timeout, *args, **kwargs)
+        response: Any = exchange.run(send, partial(_as_timeout, exchange, request))
+        response.__class__ = mixed(Response, type(response))
+        response.trace, response._exchange = exchange.trace, exchange
+        exchange.undelivered = None
+        return response  # type: ignore[no-any-return]
+
+
+class Response(requests.Response):
+    """A `requests.Response` with a `trace`."""
+
+    __attrs__ = [*requests.Response.__attrs__, "trace"]  # noqa: RUF012
+    trace: Trace
+    _exchange: Exchange | None = None
+
+    def iter_content(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        chunks = super().iter_content(*args, **kwargs)
+        if self._exchange is None:
+            return chunks
+        translate = partial(_as_timeout, self._exchange, self.request)
+        return iter(partial(self._exchange.run, partial(next, chunks, None), translate), None)
+
+
+class _Stalled(requests.ReadTimeout, requests.ConnectionError):
+    """requests reports some timeouts as `ConnectionError`. Handlers of either kind get this."""
+
+
+_Stalled.__name__ = "ReadTimeout"
+
+
+def _as_timeout(exchange: Exchange, request: Any, error: Exception) -> Exception:
+    telling = requests.Timeout, requests.exceptions.ProxyError
+    if exchange.trace.timed_out != "total" and isinstance(error, telling):
+        return error
+    # requests promises that a request that raised ConnectTimeout is safe to send again.
+    return (_Stalled if exchange.trace.sent else requests.ConnectTimeout)(request=request)
