@@ -108,7 +108,12 @@ def on_stop(callback: Callable[[], object]) -> Iterator[None]:
     if scope is None:
         yield
         return
-    alarm = Alarm(callback)
+
+    def wake() -> None:
+        scope.run.woken = True
+        callback()
+
+    alarm = Alarm(wake)
 
     def arm() -> None:
         alarm.set(scope.stops_at)

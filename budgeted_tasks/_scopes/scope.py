@@ -14,6 +14,8 @@ Cause = Literal["cancel", "deadline", "requeue", "lost"]
 
 DEFAULT_GRACE = 5.0
 
+_RANK = {"requeue": 0, "cancel": 1, "deadline": 1, "lost": 2}
+
 
 class Stopped(BaseException):
     """Raised at a safe point when the work should stop. Clean up and let it pass.
@@ -72,8 +74,12 @@ class Run:
         #: When Celery's own limit is due. It shortens `remaining()` but raises no `Stopped`.
         self.cap = math.inf
         self.wakers: set[Callable[[], object]] = set()
+        #: Whether an `on_stop` callback has run, so that an error may be the stop's doing.
+        self.woken = False
         #: An error that left a stage or block after its limit had passed, and that scope.
         self.overdue: tuple[BaseException, Scope] | None = None
+        #: How many writes the clients have sent, by which an effect knows that it sent none.
+        self.writes_sent = 0
         #: Where `iterate`, `step` and `effect` keep their progress.
         self.journal: Any = None
 
@@ -89,8 +95,8 @@ class Run:
 
     def request_stop(self, cause: Cause, reason: str = "") -> None:
         """Stop the whole run at its next safe point. The first cause wins, but a requeue is no
-        ending and gives way to one."""
-        if self.stop is None or (self.stop.cause == "requeue" and cause != "requeue"):
+        ending and gives way to one, and a run that has lost its lease has no say at all."""
+        if self.stop is None or _RANK[cause] > _RANK[self.stop.cause]:
             self.stop = Stop(cause, clock.now(), reason)
             self.alert_at = -math.inf
             for wake in tuple(self.wakers):

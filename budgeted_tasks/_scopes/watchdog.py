@@ -44,7 +44,7 @@ class Alarm:
         try:
             self._action()
         except Exception:
-            logger.exception("The stop callback %r raised", self._action)
+            logger.exception("A stop callback raised")
 
 
 def _nothing() -> None:

@@ -1,0 +1,245 @@
+"""One attempt of a budgeted task in a worker: its start, its body and its ending."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from celery import states
+from celery.app.trace import TraceInfo, trace_ok_t
+from celery.exceptions import Ignore, Reject, Retry
+
+from .._ledger.ledger import Record
+from .._resuming.journal import LedgerJournal, NeedsReview
+from .._scopes import clock
+from .._scopes.lineage import NOTHING
+from .._scopes.scope import Run, Scope, Stopped, budget_title, current
+from .._scopes.values import span
+from . import endings, hooks, ladder, messages, publishing, reaper
+from .binding import Binding
+from .endings import Ending
+from .header import Header
+from .lease import Briefing, Lease
+from .settling import NO_FALLBACK, Settlement, stored
+
+logger = logging.getLogger("budgeted_tasks")
+
+
+class Attempt:
+    """`trace` stands around Celery's tracer, which in turn comes to `call` for the body."""
+
+    def __init__(self, binding: Binding, task: Any, request: dict[str, Any]) -> None:
+        self.binding, self.task, self.id = binding, task, request["id"]
+        # Celery 5.5 takes the next step off the request's own list.
+        self.message = message = {**request, "chain": list(request.get("chain") or ())}
+        self.briefing = Briefing.of(message)
+        self._bad_header: ValueError | None = None
+        try:
+            sent = messages.header_of(message)
+        except ValueError as error:
+            sent, self._bad_header = Header(messages.lineage_of(message)), error
+        self.run = Run(f"{task.name}[{self.id}]", task.limits.grace_in(binding))
+        self.run.journal = False
+        self.ladder = ladder.InProcess(self.run, self.briefing.pool)
+        self.lease = Lease(binding, task, message, sent, self.briefing, self.run, self.ladder.force)
+        #: The deadline of the task's own budget, in Unix seconds.
+        self.own = math.inf
+        self.entered = False
+        #: Set when a retry failed to reach the broker.
+        self.unsent = False
+        #: How the messages that the attempt has sent follow from it.
+        self._sent: set[str | None] = set()
+        self._ending: Ending | None = None
+        self._error: BaseException | None = None
+        #: For a stop, which is recorded before the tracer sees it: what is left to do after that.
+        self._rest: Callable[[], object] | None = None
+
+    def trace(self, tracer: Callable[[], Any]) -> Any:
+        """A message that may not run never reaches the tracer, so it touches no result."""
+        lease, outcome = self.lease, None
+        running, scope = publishing.running.set(self), current.set(None)
+        try:
+            reply = lease.acquire()
+            if reply["verdict"] == "refuse":
+                self._settle(reply["record"])
+            elif reply["verdict"] == "run":
+                self._open(reply)
+                outcome = self._traced(tracer)
+                current.set(None)
+                (self._rest or (lambda: self._conclude(outcome)))()
+        finally:
+            self.ladder.close()
+            current.reset(scope)
+            publishing.running.reset(running)
+            if not lease.deferred:
+                lease.presence.holds.discard(lease)
+        return outcome or trace_ok_t(hooks.info_of(Ignore()), TraceInfo(states.IGNORED), None, None)
+
+    def _open(self, reply: Record) -> None:
+        task, run, lease, now = self.task, self.run, self.lease, clock.unix()
+        lineage = lease.sent.lineage
+        self.own = reply["own"] / 1000 if "own" in reply else now + task.limits.budget
+        shared = min(lineage.deadline, reply.get("deadline", math.inf) / 1000)
+        self._root = Scope(
+            run,
+            min(self.own, shared) - clock.epoch,
+            budget_title(task.limits.budget) if self.own < shared else "the shared deadline",
+            lineage=lineage.until(shared).beneath().add(*messages.stamps_of(self.message)),
+        )
+        self._began = now
+        if task.resumable:
+            run.journal = LedgerJournal(
+                self.id,
+                self.binding.ledger,
+                run,
+                tag=lease.tag,
+                attempt=self.briefing.attempt,
+                later=lease.presence.later,
+            )
+            run.journal.doubts.update(reply.get("doubts", ()))
+        hard, soft = self.message.get("timelimit") or (None, None)
+        self.ladder.open(self._root, soft or task.soft_time_limit, hard or task.time_limit)
+
+    def _traced(self, tracer: Callable[[], Any]) -> Any:
+        try:
+            return tracer()
+        except Exception as error:  # Most likely, the result backend is down.
+            logger.exception("Celery could not finish with %s", self.run.name)
+            self._error = self._error or error
+            return None
+        except BaseException:
+            if self.briefing.pool != "prefork":  # There, the main process sees it.
+                doom = {"tag": self.lease.tag, "attempt": self.briefing.attempt, "ending": {}}
+                self.lease.presence.insist(lambda: self.binding.ledger.run("doom", **doom))
+            raise
+
+    def call(self, body: Callable[[], Any]) -> Any:
+        """Run the task's body, and turn a stop into something that Celery's tracer can take."""
+        self.entered, result, error = True, None, None
+        current.set(self._root)
+        try:
+            if self._bad_header:
+                raise self._bad_header
+            result = self.ladder.run_body(body)
+        except (Exception, Stopped, BaseExceptionGroup) as raised:
+            error = raised
+        finally:
+            self.ladder.close()
+            current.set(None)
+        self.lease.confirm()
+        doubts = sorted(self.run.journal.doubts) if self.run.journal else []
+        ending = self.ladder.ending or endings.of_body(self._root, error, doubts)
+        if self.unsent and isinstance(error, Reject) and isinstance(error.reason, Exception):
+            error = error.reason  # `retry` rejects the task if the broker refuses the retry.
+        self._ending, self._error = ending, error
+        stops = ending.stops or ending.cause == "requeue"
+        if error is None and not stops:
+            return result
+        # What hooks send after a stop or a failure is cleanup, and must run.
+        current.set(Scope(Run(), lineage=NOTHING))
+        raise self._stop(ending, error) if stops or error is None else error
+
+    def _stop(self, ending: Ending, error: BaseException | None) -> Any:
+        """Record a stop and release its waiters. Returns what the tracer should see."""
+        if ending.state in ("queued", "lost"):
+            return Ignore(ending.state)
+        if ending.state == "cancelled":
+            ending = ending._replace(by=self.lease.cancelled_by)
+        elif ending.state == "timed_out" and ending.cause is None:
+            queued = span(max(0.0, self._began - (self.lease.gen / 1000 or self._began)))
+            times = f"{queued} queued, {span(clock.unix() - self._began)} running"
+            ending = ending._replace(reason=f"{ending.reason} ({times})")
+        own = error if ending.cause == "soft" or isinstance(error, NeedsReview) else None
+        record = self.lease.finish(ending)
+        self._rest = lambda: self._settle(record) if record else None
+        facts = record or {"id": self.id, "name": self.task.name, **ending.fields()}
+        settlement = Settlement(self.binding, facts, self.message, own)
+        try:
+            if record:
+                settlement.release()
+            elif self.lease.deferred and not settlement.end.chord:
+                settlement.store(self.message, settlement.error)  # Its caller need not wait.
+        except Exception:
+            logger.exception("%s is left to be settled later", self.run.name)
+            return Ignore(ending.state)
+        if record is None:
+            return Ignore(ending.state)
+        # The tracer shows a failure to hooks and error trackers. It cannot store others.
+        traced = settlement.state == states.FAILURE and settlement.fallback is NO_FALLBACK
+        self._rest = lambda: reaper.finish(
+            self.binding, [settlement], events=self.briefing.events, traced=traced, ran=True
+        )
+        if not traced:
+            return Ignore(ending.state)
+        request = self.task.request
+        request.chain = request.chord = request.errbacks = None  # The settlement has them.
+        if settlement.error is not error:
+            settlement.error.__cause__ = error
+        return settlement.error
+
+    def sending(self, role: str | None, sent: Header, eta: float) -> None:
+        """Called for each message that this attempt sends."""
+        self._sent.add(role)
+        starts = clock.unix() if eta == math.inf else max(eta, clock.unix())
+        if role == "self" and starts >= min(sent.lineage.deadline, sent.own):
+            self.refused({"state": "timed_out"})
+
+    def refused(self, ending: Record | None) -> NoReturn:
+        """A retry or a replacement may not be sent, so the task stops now."""
+        if ending is None:
+            self.run.request_stop("lost")
+            stopped = Stopped("lost")
+        elif ending["state"] == "cancelled":
+            self.lease.cancelled_by = ending.get("by")
+            stopped = Stopped("cancel", ending.get("reason", ""))
+        else:
+            stopped = Stopped("deadline", f"{self._root.ran_out()} before its retry could start")
+        self._root.interrupted = self._root.interrupted or stopped
+        raise stopped
+
+    def _conclude(self, outcome: Any) -> None:
+        """Record a return, a failure or a requeue, now that the result backend holds it."""
+        ending = self._as_traced(outcome)
+        if ending.cause == "traced":
+            settled = not messages.has_waiters(self.message)
+        else:
+            settled = ending is endings.COMPLETED
+        record = self.lease.finish(ending, settled=settled and not self.task.has_hook("on_outcome"))
+        if record and "lease" in record:
+            self._settle(record, self._error if record["state"] == "failed" else None)
+        elif record and "ended" in record:
+            hooks.observe(record)
+
+    def _as_traced(self, outcome: Any) -> Ending:
+        """The body's ending, corrected by what became of it in Celery's tracer."""
+        ending, message = self._ending, self.message
+        if ending is not None and (ending.state == "lost" or ending.cause == "requeue"):
+            return ending
+        state = outcome and (outcome.info.state if outcome.info else states.SUCCESS)
+        if state in (states.RETRY, states.REJECTED) or isinstance(self._error, Retry):
+            return endings.QUEUED
+        if state in (states.SUCCESS, states.IGNORED):
+            if message["chain"]:
+                cut = "step" not in self._sent
+            else:  # A task may ignore its result after storing it and telling its chord itself.
+                cut = (
+                    state == states.IGNORED and messages.has_waiters(message) and not self._stored()
+                )
+            # After `replace`, the ledger has a newer generation and this ending does not count.
+            return Ending("completed", cause="cut") if cut else endings.COMPLETED
+        if ending is endings.COMPLETED and self._stored() is endings.COMPLETED:
+            return ending  # Only a hook failed.
+        if outcome:
+            self._error = outcome.info.retval
+        return Ending("failed", error=type(self._error).__name__, cause=outcome and "traced")
+
+    def _stored(self) -> Ending | None:
+        try:
+            return endings.in_backend(stored(self.binding, self.task.name, self.id))
+        except Exception:
+            return None
+
+    def _settle(self, record: Record, error: BaseException | None = None) -> None:
+        self.lease.attempt, self.lease.renewed = None, clock.now()
+        settlements = reaper.release(self.binding, [record], self.message, error)
+        reaper.finish(self.binding, settlements, events=self.briefing.events)

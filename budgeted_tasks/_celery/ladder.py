@@ -1,0 +1,295 @@
+"""The ladder: the soft limit a grace after a deadline or a forced cancel, the hard limit after two.
+
+Celery's own timers are fixed before a task starts, and cannot be moved for a forced cancel. So
+they are left to the task's own limits, and the rungs here raise and kill as they do.
+"""
+
+import _thread
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from billiard.pool import SIG_SOFT_TIMEOUT, soft_timeout_sighandler
+from celery.exceptions import SoftTimeLimitExceeded
+
+from .._ledger.ledger import LedgerUnavailable, Record
+from .._ledger.presence import Hold
+from .._scopes import clock
+from .._scopes.scope import Run, Scope, Stopped
+from .._scopes.values import span
+from .._scopes.watchdog import Alarm
+from . import endings, messages, private
+from .binding import Binding
+from .endings import Ending
+from .workflow import Message
+
+logger = logging.getLogger("budgeted_tasks")
+
+_NO_LADDER = "pool cannot interrupt a task, so it stops only at its next safe point"
+#: Why a task may stay `stopping` on each pool that cannot climb the whole ladder.
+SHORTCOMINGS = {
+    "solo": f"The solo {_NO_LADDER}",
+    "threads": f"The threads {_NO_LADDER}",
+    "other": f"This {_NO_LADDER}",
+    "gevent": "The gevent pool has no soft limit, and can end a task only when it yields",
+}
+
+#: The soft limit waits for calls into these to return. Cut short, a Redis call can leave its
+#: reply for the next one, and a send can leave a record without a message.
+_GUARDED = (
+    "budgeted_tasks._ledger",
+    "budgeted_tasks._celery.publishing",
+    "budgeted_tasks._scopes.watchdog",
+)
+#: How often a safe point yields on gevent, so that a busy task hears cancels and keeps its lease.
+_TURN = 0.02
+
+_climbing: "InProcess | None" = None
+
+
+class _Killed(BaseException):
+    """The hard limit on gevent."""
+
+
+class InProcess:
+    """The rungs that a task's own process climbs."""
+
+    def __init__(self, run: Run, pool: str) -> None:
+        self._run, self._pool, self._began = run, pool, clock.now()
+        self._root: Scope | None = None
+        self._hard: float | None = None
+        self._forced_at = math.inf
+        self._alarm = Alarm(self._kill_greenlet if pool == "gevent" else self._soft_limit)
+        self._requeue: Alarm | None = None
+        #: Guards `_closed`, so that no signal is sent once `close` has returned.
+        self._lock = threading.Lock()
+        self._closed = self._ours = self._softened = False
+        #: Set if the hard limit ended the body.
+        self.ending: Ending | None = None
+
+    def open(self, root: Scope, soft: float | None, hard: float | None) -> None:
+        global _climbing
+        run, self._root, self._hard = self._run, root, hard
+        own = min(soft or math.inf, hard or math.inf)
+        run.cap = self._began + own
+        if self._pool == "prefork":
+            # Not at the process's start: billiard resets its handlers after that.
+            signal.signal(SIG_SOFT_TIMEOUT, _on_soft_signal)
+            _climbing, self._thread = self, threading.get_ident()
+        elif self._pool == "gevent":
+            import gevent
+
+            own, self._greenlet = hard or math.inf, gevent.getcurrent()
+            run.probe, run.alert_at = self._yield, min(run.alert_at, clock.now() + _TURN)
+        else:
+            return
+        if run.journal and own != math.inf:
+            reason = "Its Celery time limit is near"
+            self._requeue = Alarm(lambda: run.journal.requeue(reason, after_progress=True))
+            self._requeue.set(self._began + own - min(run.grace, own / 3))
+        self._arm()
+
+    def force(self) -> None:
+        """Start climbing now. Called from another thread."""
+        self._forced_at = min(self._forced_at, clock.now())
+        if self._root is not None and self._pool in ("prefork", "gevent"):
+            self._arm()
+
+    def _arm(self) -> None:
+        assert self._root is not None
+        stop, grace = min(self._root.own, self._forced_at), self._run.grace
+        hard = self._began + (self._hard or math.inf)
+        if self._pool == "gevent":
+            self._alarm.set(stop + 2 * grace)
+        elif stop < hard:  # The soft limit comes before the task's own hard one, too.
+            self._alarm.set(stop + grace if stop + grace < hard - 0.1 else (stop + hard) / 2)
+
+    def run_body(self, body: Callable[[], Any]) -> Any:
+        if self._pool != "gevent":
+            return _body(body)
+        import gevent
+
+        try:
+            return body()
+        except _Killed:
+            self.ending = endings.of_stop(self._stopped())._replace(forced=True)
+        except gevent.Timeout as timeout:
+            if timeout.seconds != self._hard:
+                raise
+            self.ending = own_hard_limit(self._run.name, timeout.seconds)
+
+    def close(self) -> None:
+        if not self._closed:
+            with self._lock:
+                self._closed = True
+            self._alarm.cancel(wait=False)
+            if self._requeue:
+                self._requeue.cancel(wait=False)
+
+    def _stopped(self) -> Stopped:
+        assert self._root is not None
+        stop = self._run.stop
+        if stop and stop.cause != "requeue" and stop.at <= self._root.own:
+            return Stopped(stop.cause, stop.reason)
+        return Stopped("deadline", self._root.ran_out())
+
+    def _soft_limit(self) -> None:
+        if not self._softened:  # A second one would cut short the handler of the first.
+            self._ours = True
+            self._signal()
+
+    def _signal(self, delay: float = 0.0) -> None:
+        time.sleep(delay)
+        with self._lock:
+            if not self._closed:
+                signal.pthread_kill(self._thread, SIG_SOFT_TIMEOUT)
+
+    def on_signal(self, frame: FrameType | None) -> None:
+        assert self._root is not None
+        if self._softened:
+            return
+        if not _may_interrupt(frame):
+            _thread.start_new_thread(self._signal, (0.001,))  # Takes no lock, unlike `threading`.
+            return
+        self._softened = clock.now() >= min(self._root.own, self._forced_at)
+        if self._ours:
+            self._root.interrupted = self._root.interrupted or self._stopped()
+        raise SoftTimeLimitExceeded
+
+    def _yield(self) -> None:
+        import gevent
+
+        gevent.sleep(0.0001)  # A sleep of 0 lets no socket be read.
+        if self._run.stop is None:
+            self._run.alert_at = clock.now() + _TURN
+
+    def _kill_greenlet(self) -> None:
+        import gevent
+
+        def throw() -> None:
+            if not self._closed:
+                self._greenlet.throw(_Killed)
+
+        while not self._closed:
+            gevent.get_hub().loop.run_callback(throw)
+            gevent.sleep(0.1)
+
+
+def _body(body: Callable[[], Any]) -> Any:
+    """The soft limit is raised only in what this frame calls."""
+    return body()
+
+
+def _may_interrupt(frame: FrameType | None) -> bool:
+    called = False
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_GUARDED):
+        if frame.f_code is _body.__code__:
+            return called
+        frame, called = frame.f_back, True
+    return False
+
+
+def _on_soft_signal(signum: int, frame: FrameType | None) -> None:
+    if _climbing is not None and not _climbing._closed:
+        _climbing.on_signal(frame)
+    elif (task := private.current_worker_task()) and not messages.is_budgeted(task):
+        soft_timeout_sighandler(signum, frame)
+    # Otherwise it is late: a body has returned, and what follows it must not be cut short.
+
+
+def own_hard_limit(task: str, seconds: float) -> Ending:
+    reason = f"{task} was killed at its time_limit of {span(seconds)}"
+    return Ending("timed_out", reason, "TimeLimitExceeded", forced=True, cause="hard")
+
+
+class Watch(Hold):
+    """A worker's main process keeps one for each attempt in its pool, to kill the attempt's process
+    at the last rung, and to ask a resumable one to stop at a shutdown."""
+
+    #: Set for the whole process at a warm shutdown.
+    draining = False
+
+    def __init__(
+        self,
+        binding: Binding,
+        tag: str,
+        attempt: str,
+        *,
+        name: str,
+        message: Callable[[], Message],
+        shared: float,
+        own: float,
+        grace: float,
+        kill: Callable[[], object] | None,
+    ) -> None:
+        super().__init__(tag)
+        self.binding, self.attempt = binding, attempt
+        self._name, self._message, self._grace, self._kill = name, message, grace, kill
+        self._shared, self._own, self._forced = shared, own, math.inf
+        self._alarm = Alarm(self._ring)
+        #: Guards `_closed`. The pool hands a process its next task only after `close`.
+        self._lock = threading.Lock()
+        self._closed = False
+        #: The ending for which the process was killed.
+        self.ending: Ending | None = None
+        binding.presence.holds.add(self)
+        self._arm()
+
+    def concerns(self, tag: str) -> bool:
+        message = self._message()
+        return messages.lies_in(message, messages.lineage_of(message), tag)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._alarm.cancel(wait=False)
+        self.binding.presence.holds.discard(self)
+
+    def _due(self) -> float:
+        return min(min(self._shared, self._own) + 2 * self._grace - clock.epoch, self._forced)
+
+    def _arm(self) -> None:
+        if self._kill:
+            self._alarm.set(self._due())
+
+    def beat(self) -> Record:
+        return {**super().beat(), "watch": True, "drain": Watch.draining}
+
+    def hear(self, news: Record) -> None:
+        due, flag = self._due(), news.get("flag", {})
+        self._own = news.get("own", self._own * 1000) / 1000
+        if "force" in flag and flag["force"] >= messages.lineage_of(self._message()).since:
+            wait = 0 if flag.get("kill") else 2 * self._grace
+            self._forced = min(self._forced, clock.now() + wait)
+        if self._due() < due:
+            self._arm()
+
+    def _ring(self) -> None:
+        assert self._kill is not None
+        whose = "its own budget" if self._own < self._shared else "the shared deadline"
+        reason = f"{self._name} ran out of {whose}, and was killed {span(2 * self._grace)} later"
+        ending = Ending("timed_out", reason, forced=True)
+        while not self._closed:
+            if clock.now() >= self._due() and self._is_running(ending):
+                with self._lock:
+                    if not self._closed:
+                        logger.error("%s did not stop, so its process is killed", self._name)
+                        self.ending = ending
+                        self._kill()
+                return
+            time.sleep(0.25)
+
+    def _is_running(self, ending: Ending) -> bool:
+        """Hooks that run after the ending are spared, and so is a message that has not started."""
+        try:
+            reply = self.binding.ledger.run(
+                "doom", tag=self.tag, attempt=self.attempt, ending=ending.fields()
+            )
+        except LedgerUnavailable:
+            return True
+        return bool(reply["verdict"] == "doomed")

@@ -1,0 +1,71 @@
+"""Every use of a name that Celery keeps private. Check these first for a new Celery release."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery import Celery
+from celery._state import _task_stack, get_current_worker_task
+
+current_worker_task: Callable[[], Any] = get_current_worker_task
+
+#: A worker runs each message by calling this attribute of its task.
+TRACER = "__trace__"
+
+
+def push_task(task: Any) -> None:
+    _task_stack.push(task)
+
+
+def pop_task() -> None:
+    _task_stack.pop()
+
+
+def registry(app: Celery) -> Any:
+    """The app's tasks, without finalizing it as `app.tasks` would."""
+    return app._tasks
+
+
+def decorator_options(task: Any) -> dict[str, Any]:
+    return dict(vars(type(task))) if getattr(task, "_decorated", False) else {}
+
+
+def was_cancelled(request: Any) -> bool:
+    """Whether Celery killed the task itself, at a cold shutdown or a lost connection."""
+    return bool(request._already_cancelled)
+
+
+def call_errbacks(backend: Any, request: Any, error: BaseException) -> None:
+    backend._call_task_errbacks(request, error, None)
+
+
+def around_errbacks(backend: Any, wrap: Callable[[Any], Any]) -> None:
+    backend._call_task_errbacks = wrap(backend._call_task_errbacks)
+
+
+def for_each_backend(app: Celery, adapt: Callable[[Any], None]) -> None:
+    """Adapt this thread's result backend, and those that other threads will make."""
+    make = app._get_backend
+
+    def adapted() -> Any:
+        backend = make()
+        adapt(backend)
+        return backend
+
+    adapt(app.backend)
+    app._get_backend = adapted
+
+
+def drop_buffered(backend: Any, ids: list[str]) -> None:
+    """Drop the results that were pushed to this process earlier, which `forget` leaves."""
+    consumer = getattr(backend, "result_consumer", None)
+    pubsub = getattr(consumer, "_pubsub", None)
+    while consumer and pubsub and pubsub.connection and pubsub.connection.can_read(0.01):
+        message = pubsub.get_message(timeout=0.01)
+        if message and message["type"] == "message":
+            consumer.on_state_change(backend.decode_result(message["data"]), message)
+    for id in ids:
+        with suppress(KeyError):
+            backend._pending_messages.total -= len(backend._pending_messages.pop(id))
+        for waiting in backend._pending_results:
+            waiting.pop(id, None)

@@ -1,0 +1,105 @@
+"""Sends a stopped task again, and takes a person's word on an effect in doubt."""
+
+import math
+
+from celery import Celery
+from celery.result import AsyncResult
+
+from .._ledger.ledger import Record
+from .._ledger.status import LIVE
+from .._resuming import calls as resuming
+from .._resuming import encoding
+from .._scopes import clock, values
+from .._scopes.lineage import Lineage, tag_of
+from .._scopes.values import Duration
+from . import cancelling, header, messages, publishing, workflow
+from .binding import Binding, binding_of
+from .calls import clean_id, polls, read
+
+#: How long `resume` waits for a worker to settle the ending.
+_SETTLE = 15.0
+
+
+def resume(
+    id: str, *, budget: Duration | None = None, fresh: bool = False, app: Celery | None = None
+) -> AsyncResult:
+    """Send a stopped resumable task again under the same id, with the rest of its chain.
+
+    Earlier cancels are forgotten; cursors, steps and effects are kept. `budget` replaces the
+    shared deadline. `fresh` drops the cursors and steps, but never the effects.
+
+    Raises `ValueError`, with the reason, for a task that cannot be resumed.
+    """
+    binding, id, seconds = binding_of(app), clean_id(id), values.limit(budget, "budget")
+    record = _resumable(binding, id)
+    message = messages.recall(binding.app, binding.ledger, record)
+    task = f"{record['name']}[{id}]"
+    if "args" not in message:
+        raise ValueError(f"{task} was never sent. Resume the step before it that stopped")
+    if workflow.end_of(workflow.signature_of(message)).chord:
+        raise ValueError(f"{task} is a member of a chord that has ended. Send the chord again")
+    lineage = messages.lineage_of(message)
+    if budget is not None:
+        lineage = _timeless(lineage).until(clock.unix() + seconds)
+    elif lineage.deadline <= clock.unix():
+        raise ValueError(
+            f"The shared deadline of {task} has passed. Give a new budget, such as budget='10m'"
+        )
+    if fresh:
+        binding.ledger.forget_progress(record["tag"])
+    message.update(
+        {header.NAME: header.encode(header.Header(lineage)), "retries": 0, "expires": None}
+    )
+    try:
+        publishing.send_again(binding, message, "resume")
+    except publishing.NotSent:
+        raise ValueError(f"{task} has just been resumed by someone else") from None
+    except Exception:
+        publishing.release_early(binding, record)  # Put back what the result backend forgot.
+        raise
+    return binding.app.AsyncResult(id)
+
+
+def _resumable(binding: Binding, id: str) -> Record:
+    for _ in polls(_SETTLE):
+        record = read(binding, id)
+        if record is None or "counts" in record:
+            raise ValueError(f"No task has the id {id!r}, or its record has expired")
+        task = f"{record['name']}[{id}]"
+        if record["state"] in LIVE or record["state"] == "completed":
+            raise ValueError(
+                f"{task} is {record['state']}; only a stopped or failed task can be resumed"
+            )
+        if not record.get("resumable"):
+            raise ValueError(f"{task} cannot be resumed: it lacks resumable=True")
+        if not record.get("unsettled"):
+            return record
+    raise ValueError(f"The ending of {task} is not settled yet. Start a worker, then try again")
+
+
+def _timeless(lineage: Lineage) -> Lineage:
+    levels = (
+        tuple(frame._replace(deadline=math.inf) for frame in level) for level in lineage.levels
+    )
+    return lineage._replace(levels=tuple(levels))
+
+
+def resolve(
+    id: str, key: object, result: object, *, by: str | None = None, app: Celery | None = None
+) -> None:
+    """Settle an effect in doubt: it happened with this `result`, or with `ABSENT` it did not.
+
+    `key` is the effect's, or its entry in `status.uncertain`. Who decided, and when, shows in
+    `status.reviews`. Follow it with `resume`.
+    """
+    binding, id, text = binding_of(app), clean_id(id), resuming.key_text(key, shown=True)
+    value = None if result is resuming.ABSENT else encoding.dumps(result, "The result")
+    by = cancelling.whoami() if by is None else values.text(by, "by")
+    reply = binding.ledger.run("review", tag=tag_of(id), key=text, value=value, by=by)
+    if reply["verdict"] == "busy":
+        raise ValueError(f"A running task is at effect {text!r}. Wait until it has ended")
+    if reply["verdict"] != "done":
+        doubts = ", ".join(map(repr, reply.get("doubts", ()))) or "none"
+        raise ValueError(
+            f"Task {id} has no one effect {text!r} in doubt. Its effects in doubt: {doubts}"
+        )

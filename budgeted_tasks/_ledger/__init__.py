@@ -1,0 +1,1 @@
+"""Records, flags and leases in Redis. Knows nothing of Celery."""

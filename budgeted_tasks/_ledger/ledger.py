@@ -1,0 +1,157 @@
+"""The connection to the ledger, and one method for each thing that it can be asked."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import redis
+
+from .._scopes import clock
+
+#: A record, or a script's reply, as JSON gives it. docs/ledger.md lists the fields.
+Record = dict[str, Any]
+
+#: How many records one script may touch, so that no call keeps Redis busy for long.
+BATCH = 50
+#: How long a call may take before the ledger counts as down.
+TIMEOUT = 2.0
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class LedgerUnavailable(ConnectionError):
+    """The ledger's Redis cannot be reached, or refuses writes."""
+
+    __module__ = "budgeted_tasks"
+
+
+class Kept(NamedTuple):
+    """A task's message, for settling or sending it again. The chord body that it shares with
+    other messages is apart."""
+
+    message: bytes
+    body: bytes = b""
+    #: Whether it has the task's arguments.
+    whole: bool = False
+
+
+def ms(seconds: float) -> int | None:
+    return None if seconds == math.inf else math.ceil(seconds * 1000 - 0.001)
+
+
+def present(**fields: Any) -> Record:
+    """The fields that have a value: to Lua, JSON's null is not nil."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class Ledger:
+    """Safe to share between threads. Every method may raise `LedgerUnavailable`."""
+
+    def __init__(self, client: redis.Redis, *, prefix: str, lease: float, retention: float) -> None:
+        self.client = client
+        self.prefix = prefix
+        self.lease = lease
+        # Channels, unlike keys, are shared by all of a server's databases.
+        self.channel = f"{prefix}{client.connection_pool.connection_kwargs.get('db', 0)}:"
+        self._settings = [prefix, self.channel, str(ms(lease)), str(ms(retention))]
+        self._scripts: dict[str, Any] = {}
+        #: When a call last timed out, if none has succeeded since.
+        self._timed_out_at = -math.inf
+        self._clock_checked = False
+
+    def run(self, script: str, kept: Kept | None = None, /, **args: Any) -> Record:
+        """Run `lua/<script>.lua`, whose header says what it takes and gives."""
+        argv: list[Any] = [*self._settings, ""]
+        if kept is not None:
+            argv += kept[:2]
+            args["kept"] = "whole" if kept.whole else "part"
+            args["body"] = hashlib.sha256(kept.body).hexdigest()[:24] if kept.body else None
+        argv[4] = _encode(present(**args))
+        run = self._scripts.get(script) or self._register(script)
+        sent = clock.now()
+        seconds, micros, payload = self._ask(run, (), argv).split(b" ", 2)
+        clock.correct(sent, int(seconds) + int(micros) / 1e6, clock.now())
+        self._clock_checked = True
+        reply: Record = json.loads(payload)
+        return reply
+
+    def _register(self, script: str) -> Any:
+        lua = files(__package__) / "lua"
+        parts = ("records", "rules", script)
+        source = "\n".join((lua / f"{part}.lua").read_text("utf-8") for part in parts)
+        self._scripts[script] = self.client.register_script(source)
+        return self._scripts[script]
+
+    def _ask(self, command: Any, *args: Any) -> Any:
+        try:
+            answer = command(*args)
+        except redis.RedisError as error:
+            if isinstance(error, redis.TimeoutError):
+                self._timed_out_at = clock.now()
+            raise LedgerUnavailable(f"The ledger's Redis is unavailable: {error}") from error
+        self._timed_out_at = -math.inf
+        return answer
+
+    @property
+    def hangs(self) -> bool:
+        """Whether a call has just timed out, so that one that can be skipped had better be."""
+        return clock.now() < self._timed_out_at + 2 * TIMEOUT
+
+    def check_clock(self) -> None:
+        """Learn the offset from Redis's clock, unless an earlier call has shown it."""
+        if not self._clock_checked:
+            self.run("read")
+
+    def read(self, tags: Sequence[str]) -> list[Record]:
+        records: list[Record] = self.run("read", tags=tags).get("records", [])
+        return records
+
+    def scan(self, index: str) -> Iterator[list[Record]]:
+        """The records in an index, newest first, page by page."""
+        page: Record = {"more": True}
+        while page["more"]:
+            page = self.run(
+                "read", index=index, before=page.get("before"), skip=page.get("skip"), count=100
+            )
+            yield page.get("records", [])
+
+    def smallest(self, indexes: Sequence[str]) -> str:
+        pipeline = self.client.pipeline(transaction=False)
+        for index in indexes:
+            pipeline.zcard(f"{self.prefix}i:{index}")
+        return min(zip(self._ask(pipeline.execute), indexes, strict=True))[1]
+
+    def kept(self, record: Record) -> Kept | None:
+        if not record.get("kept"):
+            return None
+        pipeline = self.client.pipeline(transaction=False)
+        pipeline.get(f"{self.prefix}k:{record['tag']}")
+        pipeline.hget(f"{self.prefix}b:{record.get('body')}", "data")
+        message, body = self._ask(pipeline.execute)
+        return Kept(message, body or b"") if message else None
+
+    def forget_progress(self, tag: str) -> None:
+        self._ask(self.client.delete, f"{self.prefix}j:{tag}")
+
+    def announce(self, kinds: Mapping[str, str]) -> str:
+        """Say which of a worker's tasks are "plain", "budgeted" and "resumable", for senders that
+        know tasks only by name.
+
+        Returns the key under which `reap` finds the names that this worker knows.
+        """
+        key = "n:" + hashlib.sha256(_encode(sorted(kinds)).encode()).hexdigest()[:24]
+        pipeline = self.client.pipeline(transaction=False)
+        pipeline.hset(f"{self.prefix}names", mapping={name: kinds[name] for name in kinds})
+        pipeline.expire(f"{self.prefix}names", 30 * 86400)
+        pipeline.sadd(self.prefix + key, *kinds)
+        pipeline.expire(self.prefix + key, 86400)
+        self._ask(pipeline.execute)
+        return key
+
+
+def batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    pending = list(items)
+    return (pending[start : start + BATCH] for start in range(0, len(pending), BATCH))

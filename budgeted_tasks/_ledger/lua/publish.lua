@@ -1,0 +1,95 @@
+-- Record a send of a task, and the steps that wait on it.
+-- args: task (the record's fields), how, attempt (the sender's), same (task, not a replacement),
+--       again (it has run before), bare (no header came), reopens, steps, origin (names their
+--       workflow), aliases (group to chain), more (only steps, for now). ARGV 6, 7: the message.
+-- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
+--      "resend" by the holder of a requeued task; "resume"; "seen" a message that has no record.
+-- Reply: verdict ("send", "refuse" or "drop"); gen, since and deadline for the header; the record
+--        as it was (`before`); the ids that were reopened.
+local task, how = args.task, args.how
+local rec, before = load(task.tag)
+local reopens = how == 'call' or how == 'resume' or args.reopens
+local reopened = {}
+
+if rec and rec.gen == task.gen then  -- This very call, repeated after a lost reply.
+  return reply({verdict = final(rec) and 'drop' or 'send', gen = rec.gen, since = rec.since})
+elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
+  return reply({verdict = 'drop'})
+elseif rec and final(rec) then
+  if not reopens then return reply({verdict = 'drop'}) end
+  reopened[1], task.since = task.id, now
+  local old = rec
+  rec = {v = VERSION, state = 'queued', gen = old.gen, created = old.created, kept = old.kept,
+         body = old.body, reviews = old.reviews}
+  if how == 'resume' then rec.attempts, rec.confirmed = old.attempts, old.confirmed end
+elseif rec and how == 'step' and not rec.unsent then
+  -- Sent twice by a step that ran twice. Under one generation, only one copy runs.
+  return reply({verdict = 'send', gen = rec.gen, since = rec.since})
+elseif rec and (how == 'retry' and rec.attempt ~= args.attempt
+                or how == 'resend' and not rec.resend
+                or how == 'seen' and task.gen < rec.gen) then
+  return reply({verdict = 'drop'})
+end
+rec = rec or {v = VERSION, state = 'queued', gen = 0, created = now, amnesia = args.again}
+
+-- A cancel that came before its id was known belongs to the id's chain.
+local function promote(tag, chain)
+  local flag = tag ~= chain and call('GET', PREFIX .. 'f:' .. tag)
+  if flag then
+    call('SET', PREFIX .. 'f:' .. chain, flag, 'NX', 'PX', call('PTTL', PREFIX .. 'f:' .. tag))
+  end
+end
+
+for _, step in ipairs(args.steps or {}) do
+  local old = load(step.tag)
+  if old and old.attempt == args.attempt and old.state == 'running' then
+    -- The sender is being replaced by a workflow, whose last step takes over its id.
+    old.unsent, old.gen, old.own, old.name = true, old.gen + 1, nil, step.name
+    classify(old, step)
+    save(old)
+  elseif not old or (reopens and final(old) and (reopened[1] == task.id or old.origin ~= args.origin)) then
+    if old then
+      reopened[#reopened + 1], task.since = step.id, now
+      discard_message(old)
+    end
+    step.origin, step.since, step.eta = args.origin, task.since, task.eta
+    save(unsent(step))
+    promote(step.tag, step.chain)
+  elseif old.since then
+    task.since = math.max(task.since or 0, old.since)
+  end
+end
+for group, chain in pairs(args.aliases or {}) do
+  call('SET', PREFIX .. 'a:' .. group, chain, 'PX', ttl_of({state = 'queued', deadline = task.deadline, eta = task.eta}))
+  promote(group, chain)
+end
+if args.more then return reply({since = task.since, reopened = reopened[1] and reopened or nil}) end
+
+if rec.unsent and how ~= 'call' then
+  -- What the workflow's first send knew, this step's sender may not: it may lack a header.
+  if args.bare then task.scopes, task.labels, task.since = rec.scopes, rec.labels, rec.since end
+  if rec.deadline then task.deadline = math.min(rec.deadline, task.deadline or NEVER) end
+end
+local gen, own = math.max(task.gen, rec.gen + 1), args.same and rec.own or task.own
+for _, field in ipairs({'tag', 'id', 'name', 'scopes', 'chain', 'root', 'deadline', 'eta', 'expires',
+                        'labels', 'since', 'queue', 'parent_id', 'root_id', 'group_id', 'quiet'}) do
+  rec[field] = task[field]
+end
+rec.gen, rec.own, rec.unsent, rec.origin = gen, own, nil, nil
+classify(rec, task)
+promote(rec.tag, rec.chain)
+
+local ending = how ~= 'seen' and (how == 'step' or not rec.plain) and refusal(rec)
+if ending and how == 'retry' then return reply({verdict = 'refuse', ending = ending}) end
+if ending and rec.state == 'queued' then
+  decide(rec, ending)
+  rec.undelivered = nil
+else
+  ending = nil
+end
+if rec.plain and not ending then discard_message(rec) else keep_message(rec) end
+if before or args.steps or ending or not rec.plain then save(rec) end
+return reply({verdict = ending and 'refuse' or 'send', gen = gen, since = rec.since,
+              deadline = rec.deadline,
+              record = ending and rec or nil, before = before,
+              reopened = reopened[1] and reopened or nil})

@@ -1,0 +1,130 @@
+"""Where an attempt's cursors, steps and effects are written: the ledger, or memory."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from .._ledger.ledger import Ledger, LedgerUnavailable, Record
+from .._scopes.calls import safe_point, sleep
+from .._scopes.scope import Run
+
+#: How long to wait before asking a ledger that is down, or about an effect that is in hand.
+PAUSE = 0.25
+
+
+class NeedsReview(Exception):
+    """Going on would be a guess: a person must say whether an effect happened."""
+
+    __module__ = "budgeted_tasks"
+
+
+class Journal:
+    """Keeps progress in memory, for direct calls and eager mode. Only an effect with a scope goes
+    to the ledger."""
+
+    def __init__(self, task_id: str, ledger: Callable[[], Ledger]) -> None:
+        self.task_id = task_id
+        #: The keys of the effects in doubt.
+        self.doubts: set[str] = set()
+        #: The names of the loops that are under way.
+        self.loops: set[str] = set()
+        #: How many effects are between their intent and their outcome.
+        self.in_flight = 0
+        self._ledger = ledger
+        self._identity: dict[str, Any] = {"attempt": secrets.token_urlsafe(9)}
+        self._memory: dict[str, Any] = {}
+
+    def read(self, field: str) -> str | None:
+        return self._memory.get(field)
+
+    def write(self, field: str, value: str, confirmed: int | None = None) -> None:
+        self._memory[field] = value
+
+    def effect(self, op: str, effect: str, scoped: bool, **args: Any) -> Record:
+        """One step in an effect's life; `lua/effect.lua` says which."""
+        if scoped:
+            return self._ledger().run("effect", op=op, effect=effect, **self._identity, **args)
+        known: Record = self._memory.get(effect, {"verdict": "new"})
+        verdict = {"intend": "doubt", "absent": "new"}.get(op, op)
+        if known["verdict"] != "done":
+            self._memory[effect] = {"verdict": verdict, "value": args.get("value")}
+        return known
+
+    def at_rest(self) -> None:
+        """Called when no effect is in flight any more."""
+
+
+class LedgerJournal(Journal):
+    """The journal of a resumable task's attempt in a worker."""
+
+    def __init__(
+        self,
+        task_id: str,
+        ledger: Ledger,
+        run: Run,
+        *,
+        tag: str,
+        attempt: str,
+        later: Callable[[Callable[[], object]], None],
+    ) -> None:
+        super().__init__(task_id, lambda: ledger)
+        self._run = run
+        self._identity = {"tag": tag, "attempt": attempt}
+        self._later = later
+        self._progressed = False
+        self._requeue: tuple[str, bool] | None = None
+
+    def read(self, field: str) -> str | None:
+        return self._call("journal", field=field).get("value")
+
+    def write(self, field: str, value: str, confirmed: int | None = None) -> None:
+        self._call("journal", field=field, value=value, confirmed=confirmed)
+        self._progressed = True
+        self.at_rest()
+
+    def effect(self, op: str, effect: str, scoped: bool, **args: Any) -> Record:
+        reply = self._call("effect", op=op, effect=effect, **args)
+        self._progressed |= op == "done"
+        return reply
+
+    def requeue(self, reason: str, *, after_progress: bool = False) -> None:
+        """Stop the attempt so that another goes on, but never in the middle of an effect.
+
+        `after_progress` keeps a task that gets nowhere from being queued again for ever.
+        """
+        if self._requeue is None or not after_progress:
+            self._requeue = (reason, after_progress)
+        self.at_rest()
+
+    def at_rest(self) -> None:
+        if self._requeue and not self.in_flight and (self._progressed or not self._requeue[1]):
+            self._run.request_stop("requeue", self._requeue[0])
+
+    def _call(self, script: str, **args: Any) -> Record:
+        """Wait out an outage. A stop that ends the wait leaves a write to the backlog."""
+
+        def call() -> Record:
+            return self._ledger().run(script, **self._identity, **args)
+
+        writes = "value" in args or args.get("op", "intend") != "intend"
+        while True:
+            try:
+                reply = call()
+                break
+            except LedgerUnavailable:
+                try:
+                    sleep(PAUSE)
+                except BaseException:
+                    if writes:
+                        self._later(call)
+                    raise
+        if reply["verdict"] == "missing":
+            raise NeedsReview(
+                "The ledger has lost this task's record, so going on could repeat work"
+            )
+        if reply["verdict"] == "lost":
+            self._run.request_stop("lost", "The attempt has lost its lease")
+            safe_point()
+            # Not even a shield lets an attempt write without its lease.
+            raise NeedsReview("The attempt has lost its lease, so it can record no progress")
+        return reply

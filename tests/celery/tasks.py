@@ -1,0 +1,248 @@
+"""The tasks of the shared workers. Each notes what it really did."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+
+from celery import Task, shared_task, signals, signature
+from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
+
+import budgeted_tasks as bt
+from tests.harness import hold, note
+
+
+class Noting(Task):
+    def on_failure(self, exc, task_id, args, kwargs, einfo):
+        note("on_failure", task_id, error=type(exc).__name__, args=args)
+
+
+class Hooked(Noting, bt.BudgetedTask):
+    def on_outcome(self, status):
+        note("on_outcome", status.id, state=status.state)
+
+
+@signals.task_failure.connect
+def on_task_failure(sender, task_id, exception, **_):
+    if isinstance(sender, Hooked):
+        note("task_failure", task_id, error=type(exception).__name__)
+
+
+@signals.task_revoked.connect
+def on_task_revoked(sender, request, expired, **_):
+    if isinstance(sender, Hooked):
+        note("task_revoked", request.id, expired=expired)
+
+
+def act(task, how, *arguments):
+    """One behaviour by name, so that every kind of task can show each."""
+    note("started", header=task.request.get("budget"), remaining=bt.remaining())
+    try:
+        return BEHAVIOURS[how](task, *arguments)
+    except bt.Stopped as stopped:
+        note("stopped", cause=stopped.cause)
+        raise
+    finally:
+        note("cleanup")
+
+
+def spin(task):
+    note("holding")
+    while True:
+        bt.safe_point()
+
+
+def stubborn(task):
+    """Passes no safe point, and swallows the soft limit."""
+    note("holding")
+    while True:
+        try:
+            time.sleep(60)
+        except SoftTimeLimitExceeded:
+            note("soft limit")
+
+
+def swallow(task):
+    with contextlib.suppress(bt.Stopped):
+        hold()
+    return "swallowed"
+
+
+def except_exception(task):
+    while True:
+        with contextlib.suppress(Exception):
+            hold()
+
+
+def bad_cleanup(task):
+    try:
+        hold()
+    finally:
+        raise KeyError("cleanup")
+
+
+def fail(task, message="boom"):
+    raise ValueError(message)
+
+
+def clamped(task):
+    time.sleep(bt.clamp(60))
+    raise TimeoutError("secret-query")
+
+
+def clamped_in_stage(task):
+    with bt.stage("fetch", budget=0.1):
+        clamped(task)
+
+
+def retry(task, countdown=0, times=1, then="return"):
+    if task.request.retries < times:
+        raise task.retry(countdown=countdown, max_retries=times)
+    return BEHAVIOURS[then](task)
+
+
+def retry_then_hold(task):
+    if task.request.retries:
+        return "second"
+    try:
+        raise task.retry(countdown=0)
+    finally:
+        hold(safe=False)
+
+
+def hold_then_retry(task):
+    hold(safe=False)
+    raise task.retry(countdown=0)
+
+
+def send(task, sent, within=None, then="return"):
+    block = {"detached": bt.detached, "shield": bt.shield, None: contextlib.nullcontext}[within]
+    with block():
+        note("sent", child=signature(sent).delay().id)
+    return BEHAVIOURS[then](task)
+
+
+def send_in_cleanup(task, sent):
+    try:
+        hold()
+    finally:
+        send(task, sent, "shield")
+
+
+def staged(task):
+    with bt.stage("read", budget=60):
+        bt.progress(1, 4)
+    with bt.stage("save"):
+        bt.progress(2, 4)
+        hold()
+
+
+def partial(task):
+    try:
+        with bt.stage("slow", budget=0.05):
+            hold()
+    except bt.DeadlineExceeded:
+        return "partial"
+
+
+def woken(task, then):
+    read, write = os.pipe()
+    with bt.on_stop(lambda: os.write(write, b"x")):
+        note("holding")
+        os.read(read, 1)
+    return BEHAVIOURS[then](task)
+
+
+def soft_handled(task):
+    try:
+        hold(safe=False)
+    except SoftTimeLimitExceeded:
+        return "handled"
+
+
+def raises(error):
+    def behaviour(task, *arguments):
+        raise error(*arguments)
+
+    return behaviour
+
+
+def cut_chain(task):
+    task.request.chain = None
+
+
+def hog(task):
+    note("holding")
+    ctypes.PyDLL(None).sleep(60)  # A C call that holds the GIL.
+
+
+def die(task, times=99):
+    if bt.status(task.request.id).attempts <= times:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return "survived"
+
+
+BEHAVIOURS = {
+    "return": lambda task, value="done": value,
+    "hold": lambda task, gate=None: hold(gate) or "done",
+    "block": lambda task, gate=None: hold(gate, safe=False) or "done",
+    "sleep": lambda task, seconds: bt.sleep(seconds) or "done",
+    "nap": lambda task, seconds: time.sleep(seconds) or "done",
+    "safe_point": lambda task: bt.safe_point(),
+    "replace": lambda task, new: task.replace(signature(new)),
+    "ignore": raises(Ignore),
+    "reject": raises(Reject),
+    "exit": raises(SystemExit),
+} | {
+    behaviour.__name__: behaviour
+    for behaviour in (
+        *(spin, stubborn, swallow, except_exception, bad_cleanup, fail, clamped, clamped_in_stage),
+        *(retry, retry_then_hold, hold_then_retry, send, send_in_cleanup, staged, partial, woken),
+        *(soft_handled, cut_chain, hog, die),
+    )
+}
+
+
+def kind(name, **options):
+    def run(self, how="return", *arguments):
+        return act(self, how, *arguments)
+
+    return shared_task(bind=True, name=name, **options)(run)
+
+
+plain = kind("plain")
+job = kind("job", base=bt.BudgetedTask)
+hooked = kind("hooked", base=Hooked)
+quiet = kind("quiet", base=bt.BudgetedTask, ignore_result=True)
+tracked = kind("tracked", base=bt.BudgetedTask, track_started=True)
+brief = kind("brief", base=Hooked, budget="1s")
+minute = kind("minute", base=bt.BudgetedTask, budget="1m")
+needy = kind("needy", base=Hooked, needs="30s")
+learning = kind("learning", base=bt.BudgetedTask, needs="auto")
+optional = kind("optional", base=Hooked, budget=1, fallback="n/a")
+autoretrying = kind(
+    "autoretrying", base=bt.BudgetedTask, autoretry_for=(Exception,), default_retry_delay=0
+)
+late = kind("late", base=Hooked, acks_late=True)
+persistent = kind("persistent", base=Hooked, acks_late=True, reject_on_worker_lost=True)
+
+
+@shared_task(base=bt.BudgetedTask, bind=True, name="collect")
+def collect(self, values):
+    return act(self, "return", values)
+
+
+@shared_task(name="errback")
+def errback(request, exc, traceback):
+    note("errback", request.id, error=type(exc).__name__)
+
+
+@shared_task(base=bt.BudgetedTask, bind=True, name="sent_errback")
+def sent_errback(self, failed_id):
+    note("sent_errback", failed_id, remaining=bt.remaining())
+
+
+@shared_task(base=bt.BudgetedTask, bind=True, name="echo")
+def echo(self, *args, **kwargs):
+    return {"args": args, "kwargs": kwargs, "id": self.request.id, "headers": self.request.headers}

@@ -1,0 +1,78 @@
+import contextlib
+
+import pytest
+from pytest_celery import CeleryTestBackend, CeleryTestBroker
+
+from tests.harness import Stack, service_url
+
+TASKS = "tests.celery.tasks"
+
+
+@pytest.fixture(scope="session")
+def shared_stack():
+    with Stack(TASKS, worker_send_task_events=True) as stack:
+        for worker in [stack.worker(concurrency=3, wait=False) for _ in range(2)]:
+            worker.ready()
+        yield stack
+
+
+# pytest-celery builds its `celery_setup` from these four. Its own versions start containers.
+
+
+@pytest.fixture
+def celery_broker(shared_stack):
+    return CeleryTestBroker(shared_stack.redis)
+
+
+@pytest.fixture
+def celery_backend(shared_stack):
+    return CeleryTestBackend(shared_stack.redis)
+
+
+@pytest.fixture
+def celery_worker(shared_stack):
+    return shared_stack.workers[0]
+
+
+@pytest.fixture
+def celery_setup_app(shared_stack):
+    return shared_stack.app
+
+
+@pytest.fixture
+def stack(shared_stack, celery_setup):
+    """Two prefork workers that many tests share: kill neither them nor their Redis."""
+    celery_setup.app.set_current()
+    celery_setup.app.set_default()
+    return shared_stack
+
+
+@pytest.fixture
+def new_stack(request):
+    """Makes a stack for this test alone, with no worker yet. Takes what `Stack` takes."""
+    with contextlib.ExitStack() as exits:
+
+        def make(*tasks, **settings):
+            request.node.stack = exits.enter_context(Stack(*(tasks or [TASKS]), **settings))
+            return request.node.stack
+
+        yield make
+
+
+@pytest.fixture
+def postgres_url():
+    return service_url("TEST_POSTGRES_URL")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.when == "call":
+        for value in {getattr(item, "stack", None), *filter(_is_stack, item.funcargs.values())}:
+            if value is not None:
+                report.sections.append(("Workers' logs", value.logs()))
+    return report
+
+
+def _is_stack(value):
+    return isinstance(value, Stack)

@@ -1,0 +1,7 @@
+"""Real Redis servers and real workers, as local processes."""
+
+from .processes import Process, Redis, free_port, wait_until
+from .stack import Stack, service_url
+from .trail import hold, note
+
+__all__ = ["Process", "Redis", "Stack", "free_port", "hold", "note", "service_url", "wait_until"]
