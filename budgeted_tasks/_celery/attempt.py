@@ -15,7 +15,7 @@ from .._scopes import clock
 from .._scopes.lineage import NOTHING
 from .._scopes.scope import Run, Scope, Stopped, budget_title, current
 from .._scopes.values import span
-from . import endings, hooks, ladder, messages, publishing, reaper
+from . import endings, hooks, ladder, messages, reaper, sender
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -57,7 +57,7 @@ class Attempt:
     def trace(self, tracer: Callable[[], Any]) -> Any:
         """A message that may not run never reaches the tracer, so it touches no result."""
         lease, outcome = self.lease, None
-        running, scope = publishing.running.set(self), current.set(None)
+        running, scope = sender.running.set(self), current.set(None)
         try:
             reply = lease.acquire()
             if reply["verdict"] == "refuse":
@@ -70,7 +70,7 @@ class Attempt:
         finally:
             self.ladder.close()
             current.reset(scope)
-            publishing.running.reset(running)
+            sender.running.reset(running)
             if not lease.deferred:
                 lease.presence.holds.discard(lease)
         return outcome or trace_ok_t(hooks.info_of(Ignore()), TraceInfo(states.IGNORED), None, None)
@@ -181,7 +181,7 @@ class Attempt:
         """Called for each message that this attempt sends."""
         self._sent.add(role)
         starts = clock.unix() if eta == math.inf else max(eta, clock.unix())
-        if role == "self" and starts >= min(sent.lineage.deadline, sent.own):
+        if role in ("retry", "replacement") and starts >= min(sent.lineage.deadline, sent.own):
             self.refused({"state": "timed_out"})
 
     def refused(self, ending: Record | None) -> NoReturn:

@@ -18,7 +18,7 @@ from .._ledger.ledger import LedgerUnavailable, batches
 from .._scopes.lineage import tag_of
 from . import messages
 from .binding import Binding, installed
-from .publishing import release_early
+from .settling import release_early
 
 logger = logging.getLogger("budgeted_tasks")
 

@@ -11,12 +11,12 @@ from kombu.utils.imports import symbol_by_name
 from .._resuming import calls as resuming
 from .._resuming.journal import Journal
 from .._scopes import blocks
-from . import private, publishing, worker
+from . import private, publishing, sender, worker
 from .binding import ATTRIBUTE, Binding, binding_of, installed
 from .cancelling import StoringControl
 from .task import BudgetedTask
 
-blocks.sender_lineage = publishing.sender_lineage
+blocks.sender_lineage = sender.lineage_here
 resuming.journal_outside_tasks = lambda: Journal(str(uuid.uuid4()), lambda: binding_of(None).ledger)
 
 

@@ -17,6 +17,7 @@ from . import header, hooks, ladder, messages, publishing
 from .binding import Binding
 from .endings import Ending
 from .header import Header
+from .settling import release_early
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -204,7 +205,7 @@ class Lease(Hold):
         if record and record["state"] == "unknown" and ending.state in ("completed", "failed"):
             # It stalled between the check of its lease and Celery's write of its result.
             publishing.forget(self.task.backend, [record["id"]])
-            publishing.release_early(self.binding, record, self.message)
+            release_early(self.binding, record, self.message)
         return None
 
     def _changed(self) -> None:

@@ -60,10 +60,8 @@ def drop_buffered(backend: Any, ids: list[str]) -> None:
     """Drop the results that were pushed to this process earlier, which `forget` leaves."""
     consumer = getattr(backend, "result_consumer", None)
     pubsub = getattr(consumer, "_pubsub", None)
-    while consumer and pubsub and pubsub.connection and pubsub.connection.can_read(0.01):
-        message = pubsub.get_message(timeout=0.01)
-        if message and message["type"] == "message":
-            consumer.on_state_change(backend.decode_result(message["data"]), message)
+    while consumer and pubsub and pubsub.subscribed and pubsub.connection.can_read(0.01):
+        consumer.drain_events(timeout=0.01)
     for id in ids:
         with suppress(KeyError):
             backend._pending_messages.total -= len(backend._pending_messages.pop(id))

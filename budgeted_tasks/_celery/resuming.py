@@ -15,6 +15,7 @@ from .._scopes.values import Duration
 from . import cancelling, header, messages, publishing, workflow
 from .binding import Binding, binding_of
 from .calls import clean_id, polls, read
+from .settling import release_early
 
 #: How long `resume` waits for a worker to settle the ending.
 _SETTLE = 15.0
@@ -55,7 +56,7 @@ def resume(
     except publishing.NotSent:
         raise ValueError(f"{task} has just been resumed by someone else") from None
     except Exception:
-        publishing.release_early(binding, record)  # Put back what the result backend forgot.
+        release_early(binding, record)  # Put back what the result backend forgot.
         raise
     return binding.app.AsyncResult(id)
 

@@ -1,6 +1,7 @@
 """Settles an ending, from any cause and in any process: the result backend, and all that waits."""
 
 import enum
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,8 @@ from .._scopes.blocks import detached
 from . import endings, hooks, messages, private, workflow
 from .binding import Binding
 from .workflow import Message, Signature, Step
+
+logger = logging.getLogger("budgeted_tasks")
 
 
 class _Unset(enum.Enum):
@@ -217,3 +220,17 @@ def _as_caller(body: Signature) -> Message:
         errbacks += [new for new in task["options"].get("link_error") or () if new not in errbacks]
     first = tasks[0] if tasks else body
     return {"id": first["options"].get("task_id"), "task": first["task"], "errbacks": errbacks}
+
+
+def release_early(binding: Binding, record: Record, message: Message | None = None) -> None:
+    """Let the callers of a task that will never start go now. A worker does the rest, or all of it
+    if this fails."""
+    try:
+        settlement = Settlement(binding, record, message)
+        # Only a worker is sure to know whether a chord's member has a fallback.
+        if record["state"] == "cancelled" or not settlement.end.chord:
+            settlement.release()
+    except Exception:
+        logger.warning(
+            "%s[%s] is left to a worker to settle", record["name"], record["id"], exc_info=True
+        )

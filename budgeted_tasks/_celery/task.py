@@ -23,7 +23,7 @@ from .._scopes.scope import (
     current,
 )
 from .._scopes.values import Duration
-from . import header, private, publishing
+from . import header, private, sender
 from .attempt import Attempt
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
 from .request import BudgetedRequest, pool_name
@@ -164,7 +164,7 @@ def _bounded(cls: Any, own_call: Callable[..., Any] | None) -> Callable[..., Any
         body = partial(inner, *args, **kwargs)
         if type(task) is not cls:
             return body()  # Its subclass has done this already.
-        attempt = publishing.running.get()
+        attempt = sender.running.get()
         if attempt is not None and attempt.task is task and not attempt.entered:
             return attempt.call(body)
         return _call_here(task, body)

@@ -11,7 +11,7 @@ from celery import bootsteps, signals
 from celery.exceptions import ImproperlyConfigured
 
 from .._ledger.ledger import LedgerUnavailable
-from . import cancelling, messages, plain, private, publishing
+from . import cancelling, messages, plain, private, sender
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
 from .ladder import Watch
 from .reaper import Reaper
@@ -66,7 +66,7 @@ def _prepare(binding: Binding) -> None:
         binding.in_worker = True
         private.for_each_backend(binding.app, partial(plain.adapt_backend, binding))
         if celery.VERSION < (5, 7):
-            signals.task_prerun.connect(publishing.note_next_steps)
+            signals.task_prerun.connect(sender.note_next_steps)
 
 
 @signals.worker_process_init.connect
@@ -74,7 +74,7 @@ def _on_child_start(**_signal: object) -> None:
     if binding := installed(celery.current_app):
         _prepare(binding)
         # Connected now, the first task's start is recorded before the broker lets go of it.
-        binding.presence.later(binding.ledger.check_clock)
+        binding.presence.later(binding.ledger.answers)
 
 
 @signals.worker_process_shutdown.connect

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -95,15 +96,17 @@ class Ledger:
         self._timed_out_at = -math.inf
         return answer
 
-    @property
-    def hangs(self) -> bool:
-        """Whether a call has just timed out, so that one that can be skipped had better be."""
-        return clock.now() < self._timed_out_at + 2 * TIMEOUT
+    def answers(self) -> bool:
+        """Whether a call that can be skipped is worth making: not if one has just timed out.
 
-    def check_clock(self) -> None:
-        """Learn the offset from Redis's clock, unless an earlier call has shown it."""
+        The first time, this also learns the offset from Redis's clock.
+        """
+        if clock.now() < self._timed_out_at + 2 * TIMEOUT:
+            return False
         if not self._clock_checked:
-            self.run("read")
+            with suppress(LedgerUnavailable):
+                self.run("read")
+        return self._clock_checked
 
     def read(self, tags: Sequence[str]) -> list[Record]:
         records: list[Record] = self.run("read", tags=tags).get("records", [])

@@ -67,7 +67,7 @@ class Process:
         return self.log.read_text(errors="replace")
 
     def kill(self, signal="SIGKILL"):
-        """SIGTERM and SIGQUIT go to the process, as from a supervisor; others to its whole group."""
+        """SIGTERM and SIGQUIT go to the process, as from a supervisor; others to its group."""
         send = os.kill if signal in ("SIGTERM", "SIGQUIT") else os.killpg
         with contextlib.suppress(ProcessLookupError):
             send(self.pid, getattr(signals, signal))

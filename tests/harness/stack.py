@@ -183,7 +183,7 @@ class Stack:
         return self.reaches(task)
 
     def logs(self):
-        return "\n".join(f"--- {worker.name()}\n{worker.logs()[-6000:]}" for worker in self.workers)
+        return "\n".join(f"--- {worker.name()}\n{worker.logs()[-3000:]}" for worker in self.workers)
 
 
 def _disconnect(app):

@@ -22,7 +22,7 @@ def note(event, id=None, **details):
 
 
 def hold(gate=None, *, safe=True):
-    """Note "holding", then wait until the test calls `Stack.open` with the gate or the task's id."""
+    """Note "holding", then wait for `Stack.open` with the gate or the task's id."""
     path = _folder() / f"{gate or current_task.request.id}.open"
     note("holding")
     while not path.exists():
