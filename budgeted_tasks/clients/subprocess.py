@@ -65,7 +65,7 @@ def run(
         )
     safe_point()
     with _lifeline() as (lifeline, pipe):
-        if kwargs.get("process_group") is None and not kwargs.get("start_new_session"):
+        if not kwargs.get("start_new_session"):
             kwargs["process_group"] = lifeline
         process = subprocess.Popen(*popenargs, **kwargs)
         try:
@@ -94,7 +94,7 @@ def _communicate(process: subprocess.Popen[Any], input: Any, timeout: float | No
 
 @contextmanager
 def _lifeline() -> Iterator[tuple[int, int]]:
-    """Start a new group's leader, before the command, so that no moment is uncovered."""
+    """Start a new group's leader, before the command, so that the command is never without it."""
     theirs, ours = os.pipe()
     _held.add(ours)
     leader = None

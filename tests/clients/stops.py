@@ -9,14 +9,7 @@ import pytest
 
 import budgeted_tasks as bt
 from budgeted_tasks._scopes.scope import current
-
-
-def until(condition, timeout=20):
-    give_up = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < give_up, "the condition never came true"
-        time.sleep(0.005)
-    return value
+from tests.harness import wait_until
 
 
 def cancel_now():
@@ -26,7 +19,7 @@ def cancel_now():
 @contextmanager
 def meanwhile(condition, action):
     """Do `action` on another thread once `condition()` holds."""
-    thread = threading.Thread(target=lambda: (until(condition), action()), daemon=True)
+    thread = threading.Thread(target=lambda: (wait_until(condition), action()), daemon=True)
     thread.start()
     try:
         yield

@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 
+import psycopg
 import pytest
 
 import budgeted_tasks as bt
 from budgeted_tasks.clients.asyncio import run
+from tests.clients.postgres import SLEEP
 from tests.clients.stops import cancel_now, cancelled, soft_limit, timed_out
 
 
@@ -129,3 +131,13 @@ def test_a_copied_context_carries_a_cancel_into_a_thread_pool_and_leaves_nothing
         assert all(isinstance(future.exception(), bt.Stopped) for future in futures)
         assert pool.submit(bt.clamp).result() is None
     assert sorted(begun) == [0, 1]
+
+
+def test_a_cancel_takes_an_async_query_off_the_server(database):
+    async def main():
+        async with await psycopg.AsyncConnection.connect(database.url) as connection:
+            await connection.execute(SLEEP)
+
+    with cancelled(database.waiting):
+        run(main())
+    assert not database.waiting()

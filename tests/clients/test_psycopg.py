@@ -16,8 +16,8 @@ from tests.clients.stops import (
     meanwhile,
     soft_limit,
     timed_out,
-    until,
 )
+from tests.harness import wait_until
 
 both_modes = pytest.mark.parametrize("autocommit", [True, False], ids=["autocommit", "transaction"])
 
@@ -193,7 +193,7 @@ def test_the_server_ends_the_query_by_the_deadline_when_it_hears_nothing_more(da
         run.grace = 0.2
         connection.execute(SLEEP)
     assert connection.closed
-    until(lambda: not database.waiting())
+    wait_until(lambda: not database.waiting())
     assert run.uncertain == []
 
 
@@ -319,13 +319,13 @@ def test_a_soft_time_limit_ends_the_query_too(database, autocommit, query):
 def test_a_reply_near_the_deadline_is_either_returned_or_undone(database):
     connection = database.connect(autocommit=True)
     returned = []
-    for n in range(30):
+    for n, seconds in enumerate([*(ms / 1000 for ms in range(30)), 60]):
         with suppress(bt.DeadlineExceeded), bt.budget(0.02), bounded(connection):
-            connection.execute("INSERT INTO items SELECT %s FROM pg_sleep(%s)", [n, n / 1000])
+            connection.execute("INSERT INTO items SELECT %s FROM pg_sleep(%s)", [n, seconds])
             returned.append(n)
         connection.execute("SELECT pg_sleep(0.002)")  # No late cancel hits the next query.
     assert database.items() == returned
-    assert 29 not in returned
+    assert 30 not in returned
     assert_as_new(connection)
 
 

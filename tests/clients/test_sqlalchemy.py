@@ -9,8 +9,9 @@ from sqlalchemy.orm import Session
 import budgeted_tasks as bt
 from budgeted_tasks.clients.sqlalchemy import bounded
 from tests.clients.postgres import SLEEP
-from tests.clients.stops import after, cancel_now, cancelled, timed_out, until
+from tests.clients.stops import after, cancel_now, cancelled, timed_out
 from tests.clients.test_sqlite import COUNT, ENDLESS
+from tests.harness import wait_until
 
 INSERT = text("INSERT INTO items VALUES (:n)")
 ONE_CONNECTION = {"pool_size": 1, "max_overflow": 0}
@@ -102,7 +103,7 @@ def test_a_stop_ends_a_wait_for_the_pool_and_the_pool_loses_nothing(engine):
     with engine.connect(), timed_out(), bounded(engine):
         engine.connect()
     assert items(engine) == []
-    until(lambda: engine.pool.checkedout() == 0)
+    wait_until(lambda: engine.pool.checkedout() == 0)
 
 
 def test_a_shorter_pool_timeout_gives_sqlalchemys_error(make_engine, tmp_path):

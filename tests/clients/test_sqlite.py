@@ -1,3 +1,4 @@
+import gc
 import sqlite3
 import time
 from contextlib import closing, suppress
@@ -121,7 +122,9 @@ def test_a_shorter_timeout_of_the_users_gives_sqlites_error(connection, locker):
         connection.execute("INSERT INTO items VALUES (1)")
 
 
-def test_a_soft_time_limit_is_never_lost_in_the_trace_callback(connection):
+def test_a_soft_time_limit_is_never_lost_in_the_trace_callback(connection, request):
+    gc.disable()  # Python itself loses a signal's exception in a collected object's callbacks.
+    request.addfinalizer(gc.enable)
     for _ in range(20):
         begun = []
         with soft_limit(begun.copy), bt.budget(10), bounded(connection):

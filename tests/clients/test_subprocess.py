@@ -8,7 +8,8 @@ import pytest
 import budgeted_tasks as bt
 from budgeted_tasks.clients import subprocess as client
 from budgeted_tasks.clients.subprocess import run
-from tests.clients.stops import cancel_now, cancelled, soft_limit, timed_out, until
+from tests.clients.stops import cancel_now, cancelled, soft_limit, timed_out
+from tests.harness import wait_until
 
 
 class Family:
@@ -61,7 +62,8 @@ def test_the_deadline_ends_the_command(family):
 
 
 def test_term_comes_first_and_output_is_read_while_the_command_cleans_up(family, tmp_path):
-    cleanup = f"trap 'head -c 1000000 /dev/zero; touch {tmp_path}/clean; exit' TERM"
+    # A shell's child can lose a TERM that comes before its exec, so the trap ends that child.
+    cleanup = f"trap 'head -c 1000000 /dev/zero; touch {tmp_path}/clean; kill -9 $!; exit' TERM"
     with cancelled(family.started, grace=60):
         run(family.command(cleanup), capture_output=True)
     assert (tmp_path / "clean").exists()
@@ -128,25 +130,29 @@ def test_the_group_dies_with_a_killed_caller_even_if_a_fork_of_it_lives(family, 
     program = f"""
 import os, sys, threading, time
 import budgeted_tasks as bt
+from budgeted_tasks._scopes.scope import current
 from budgeted_tasks.clients.subprocess import run
 
 def fork():
     sys.stdin.readline()
+    while not state.writes_sent:  # Until the lifeline has been told of a new session.
+        time.sleep(0.001)
     print(flush=True) if os.fork() else (sys.stdin.read(), os._exit(0))
 
-threading.Thread(target=fork).start()
 with bt.budget():
+    state = current.get().run
+    threading.Thread(target=fork).start()
     run(sys.argv[1:], {options})
 """
     command = [sys.executable, "-c", program, *family.command(DEAF)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     ) as caller:
-        until(family.started)
+        wait_until(family.started)
         caller.stdin.write(b"\n")
         caller.stdout.readline()
         caller.kill()
-        until(lambda: not family.alive())
+        wait_until(lambda: not family.alive())
 
 
 def outcome(function, *args, **kwargs):
