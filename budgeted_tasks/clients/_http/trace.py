@@ -1,6 +1,6 @@
 """The record of one request, and what it means in plain words. No I/O."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..._scopes.values import span
@@ -85,7 +85,8 @@ class Trace:
 
     def as_dict(self) -> dict[str, Any]:
         """As plain JSON values, without those that are absent."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        fields = vars(self) | {"limits": dict(self.limits)}
+        return {name: value for name, value in fields.items() if value is not None}
 
     def __str__(self) -> str:
         values = self.as_dict()

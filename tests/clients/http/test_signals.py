@@ -28,6 +28,8 @@ def interrupt_at(point):
         if ours and event in ("call", "c_return") and next(points) == point:
             raise SoftLimit
 
+    # Python 3.11 can crash if a profile function raises in a finaliser that a collection runs.
+    gc.disable()
     sys.setprofile(profile)
 
 
@@ -37,24 +39,27 @@ def client_sockets(server):
 
 
 @pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_exception_at_any_point_leaves_nothing_behind(library, server, stride):
+def test_an_exception_at_any_point_leaves_nothing_behind(library, server, stride, monkeypatch):
+    # pytest would keep an exception that lands in a finaliser, and with it the frames' sockets.
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     interrupted = quiet = 0
+    unsent = set()
     for point in itertools.count(0, stride):
         with library.client(pool=1) as client, bt.budget(600):
             run = scope.current.get().run
-            before = len(server.seen)
             try:
                 interrupt_at(point)
-                client.post(f"{server.url}/ok")
+                client.post(f"{server.url}/ok", headers={"Point": str(point)})
                 quiet += 1
             except SoftLimit as error:
                 interrupted, quiet = interrupted + 1, 0
                 if hasattr(error, "trace") and not error.trace.sent:
-                    assert len(server.seen) == before, point
+                    unsent.add(point)
             finally:
                 sys.setprofile(None)
-            assert run.writes_sent >= len(server.seen) - before, point
+                gc.enable()
+            if not run.writes_sent:
+                unsent.add(point)
             assert not run.wakers, point
             assert (current_call.get(), current_exchange.get()) == (None, None), point
             live = [entry[2] for entry in watchdog._watchdog._heap if not entry[2]._spent]
@@ -64,6 +69,8 @@ def test_an_exception_at_any_point_leaves_nothing_behind(library, server, stride
         if quiet == 5:
             break
     assert interrupted > 100 / stride
+    assert unsent
+    assert not unsent & {int(headers.get("Point", -1)) for headers in server.seen}
     del client, response
     gc.collect()
     assert client_sockets(server) == []
