@@ -49,7 +49,8 @@ class Page:
         code = compile("\n" * block.lines_above + block.text, self.path, "exec")
         named = re.match(r"# (\w+)\.py\b", block.text)
         if not named:
-            return exec(code, self.names)
+            exec(code, self.names)
+            return
         name, file = named[1], Path(f"{named[1]}.py")
         continued = file.exists()
         with file.open("a") as source:

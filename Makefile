@@ -1,0 +1,46 @@
+# Each target sets up what it needs. Python packages go into .venv*, inside the checkout.
+
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements, such as WITH='celery==5.5.*'. Give those a VENV of their own.
+WITH ?=
+# The tests mostly wait, so this can be twice the number of cores.
+JOBS ?= 4
+TESTS ?= -m "not slow"
+
+UV := .venv-uv/bin/uv
+BIN := $(VENV)/bin
+
+# Without cached bytecode, each of the tests' workers would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint redis-server
+.DELETE_ON_ERROR:
+
+demo: $(VENV)/.demo
+	@$(BIN)/python examples/demo.py
+
+# A file's tests stay in one process, where they share their workers.
+test: $(VENV)/.test redis-server
+	$(BIN)/pytest -n $(JOBS) --dist loadfile $(TESTS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+redis-server:
+	@command -v redis-server >/dev/null || sh .ci/install-redis
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/pyvenv.cfg: | $(UV)
+	$(UV) venv --quiet --python $(PYTHON) $(VENV)
+
+# One for each dependency group. Bytecode is compiled now, or each new worker would start slowly.
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/pyvenv.cfg | $(UV)
+	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --editable . --group $* $(WITH:%='%')
+	@touch $@
