@@ -28,7 +28,7 @@ def interrupt_at(point):
         if ours and event in ("call", "c_return") and next(points) == point:
             raise SoftLimit
 
-    # Python 3.11 can crash if a profile function raises in a finaliser that a collection runs.
+    # A collection would run unrelated finalisers under the hook, and it could raise in those.
     gc.disable()
     sys.setprofile(profile)
 
