@@ -4,6 +4,7 @@ import os
 import threading
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from celery import Celery, current_app
 from celery.exceptions import ImproperlyConfigured
@@ -21,6 +22,7 @@ NOT_INSTALLED = (
 ATTRIBUTE = "budgeted_tasks"
 
 _making = threading.Lock()
+_bindings: "WeakSet[Binding]" = WeakSet()
 
 
 class Binding:
@@ -30,6 +32,7 @@ class Binding:
         self.app = app
         self.all_tasks = self.in_worker = False
         self._presence: Presence | None = None
+        _bindings.add(self)
 
     @cached_property
     def settings(self) -> Settings:
@@ -71,10 +74,14 @@ def installed(app: Any) -> Binding | None:
 
 
 def binding_of(app: Celery | None) -> Binding:
+    """With no app given: the current one's, else the only one there is. Celery's current app is
+    set for one thread alone, so a web server's other threads have none."""
     binding = installed(current_app if app is None else app)
+    if binding is None and app is None and len(_bindings) == 1:
+        binding = next(iter(_bindings))
     if binding is None:
-        hint = "" if app is not None else ", and pass app= where that app is not the current one"
-        raise ImproperlyConfigured(NOT_INSTALLED + hint)
+        several = "Several apps have budgeted_tasks installed, and none is current. Pass app="
+        raise ImproperlyConfigured(several if app is None and _bindings else NOT_INSTALLED)
     return binding
 
 

@@ -4,10 +4,10 @@ import dataclasses
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 
 from .._ledger.ledger import Record
 from .._ledger.status import LIVE, STATES, Status, status_of, status_of_scope
@@ -48,9 +48,12 @@ def polls(seconds: float) -> Iterator[None]:
 
 
 def _in_backend(binding: Binding, record: Record) -> endings.Ending | None:
-    with suppress(Exception):  # The status must work when the result backend does not.
+    try:
         return endings.in_backend(stored(binding, record["name"], record["id"]))
-    return None
+    except SoftTimeLimitExceeded:
+        raise
+    except Exception:
+        return None  # The status must work when the result backend does not.
 
 
 def _shown(record: Record, found: endings.Ending | None) -> Status:

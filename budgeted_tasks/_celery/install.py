@@ -6,17 +6,19 @@ from typing import Any
 
 from celery import Celery, Task
 from celery.app.amqp import AMQP
+from celery.utils.serialization import strtobool
 from kombu.utils.imports import symbol_by_name
 
 from .._resuming import calls as resuming
 from .._resuming.journal import Journal
 from .._scopes import blocks
-from . import private, publishing, sender, worker
+from . import logs, on_commit, private, publishing, sender, worker
 from .binding import ATTRIBUTE, Binding, binding_of, installed
 from .cancelling import StoringControl
 from .task import BudgetedTask
 
 blocks.sender_lineage = sender.lineage_here
+blocks.stage_observers.append(logs.around_stage)
 resuming.journal_outside_tasks = lambda: Journal(str(uuid.uuid4()), lambda: binding_of(None).ledger)
 
 
@@ -26,7 +28,7 @@ class _PublishingAMQP(AMQP):
         return partial(publishing.send, binding_of(self.app), super().send_task_message)
 
 
-def install(app: Celery, all_tasks: bool = False) -> None:
+def install(app: Celery, all_tasks: bool | str = False) -> None:
     """Wire an app. Opens no connection, and reads settings only at first use.
 
     `all_tasks=True` mixes `BudgetedTask` into each of your tasks, whatever its base class.
@@ -34,18 +36,35 @@ def install(app: Celery, all_tasks: bool = False) -> None:
     """
     if not isinstance(app, Celery):
         raise TypeError(f"install takes your Celery app; got {app!r}")
+    try:
+        wanted = strtobool(all_tasks.strip() or "no") if isinstance(all_tasks, str) else all_tasks
+    except TypeError:
+        raise ValueError(f"all_tasks must be true or false; got {all_tasks!r}") from None
     binding = installed(app)
     if binding is None:
         binding = Binding(app)
         setattr(app, ATTRIBUTE, binding)
+        _install_copies(binding)
         _extend(app, "amqp", _PublishingAMQP)
         _extend(app, "control", StoringControl)
         app.steps["worker"].add(worker.Step)
-        _on_register(private.registry(app), partial(_mix, binding))
-    binding.all_tasks |= bool(all_tasks)
+        _on_register(private.registry(app), partial(_prepare, binding))
+    binding.all_tasks |= bool(wanted)
     for task in list(private.registry(app).values()):
-        if _mix(binding, task):
-            task.bind(app)
+        _prepare(binding, task)
+
+
+def _install_copies(binding: Binding) -> None:
+    """A spawned pool child gets its app by pickle: a new one, made from these keywords."""
+    app = binding.app
+    keywords, parts = app.__reduce_keys__, {"amqp": app.amqp_cls, "control": app.control_cls}
+
+    def with_install() -> dict[str, Any]:
+        again = partial(install, all_tasks=binding.all_tasks)
+        others = [fixup for fixup in app.fixups if getattr(fixup, "func", None) is not install]
+        return {**keywords(), **parts, "fixups": [*others, again]}
+
+    app.__reduce_keys__ = with_install
 
 
 def _extend(app: Celery, part: str, ours: type) -> None:
@@ -69,24 +88,29 @@ def _on_register(registry: Any, prepare: Any) -> None:
     registry.__class__ = type(base.__name__, (base,), {"__setitem__": add})
 
 
-def _mix(binding: Binding, task: Any) -> bool:
-    """Give a task the base class that it lacks."""
-    kind = type(task)
-    if kind.__bases__ == (BudgetedTask,) and private.decorator_options(task):
+def _prepare(binding: Binding, task: Any) -> None:
+    if lacking := _lacking(binding, task):
+        kind = type(task)
+        names = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
+        task.__class__ = type(kind.__name__, (kind, lacking), names)
+        if binding.app.finalized:  # Otherwise finalizing binds it, once the settings are there.
+            task.bind(binding.app)
+    on_commit.adapt()  # Any task may be the first `DjangoTask`.
+
+
+def _lacking(binding: Binding, task: Any) -> type | None:
+    """The base class that a task must be given."""
+    if type(task).__bases__ == (BudgetedTask,) and private.decorator_options(task):
         # `base=BudgetedTask` must not cost a task the app's own base class, such as DjangoTask.
-        lacking = binding.app.Task
-        if lacking.__bases__ == (Task,) and lacking.__module__ == Task.__module__:
-            return False
-    elif binding.all_tasks and isinstance(task, Task) and not isinstance(task, BudgetedTask):
-        lacking = BudgetedTask
-        if task.name.startswith("celery."):
-            return False
-    else:
-        return False
-    names = {
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "__doc__": kind.__doc__,
-    }
-    task.__class__ = type(kind.__name__, (kind, lacking), names)
-    return True
+        own: type = binding.app.Task
+        stock = own.__bases__ == (Task,) and own.__module__ == Task.__module__
+        return None if stock else own
+    wanted = (
+        binding.all_tasks
+        and isinstance(task, Task)
+        and not isinstance(task, BudgetedTask)
+        and not task.name.startswith("celery.")
+        # Another strategy, such as one that runs tasks in batches, may never start an attempt.
+        and task.Strategy == Task.Strategy
+    )
+    return BudgetedTask if wanted else None

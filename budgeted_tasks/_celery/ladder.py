@@ -4,10 +4,10 @@ Celery's own timers are fixed before a task starts, and cannot be moved for a fo
 they are left to the task's own limits, and the rungs here raise and kill as they do.
 """
 
-import _thread
 import logging
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -44,6 +44,7 @@ SHORTCOMINGS = {
 _GUARDED = (
     "budgeted_tasks._ledger",
     "budgeted_tasks._celery.publishing",
+    "budgeted_tasks._celery.settling",
     "budgeted_tasks._scopes.watchdog",
 )
 #: How often a safe point yields on gevent, so that a busy task hears cancels and keeps its lease.
@@ -60,6 +61,7 @@ class InProcess:
     """The rungs that a task's own process climbs."""
 
     def __init__(self, run: Run, pool: str) -> None:
+        global _climbing
         self._run, self._pool, self._began = run, pool, clock.now()
         self._root: Scope | None = None
         self._hard: float | None = None
@@ -68,25 +70,24 @@ class InProcess:
         self._requeue: Alarm | None = None
         #: Guards `_closed`, so that no signal is sent once `close` has returned.
         self._lock = threading.Lock()
-        self._closed = self._ours = self._softened = False
+        self._closed = self._ours = self._softened = self._deferred = False
         #: Set if the hard limit ended the body.
         self.ending: Ending | None = None
+        if pool == "prefork":
+            if _climbing is None:  # Not at the process's start: billiard resets handlers after it.
+                signal.signal(SIG_SOFT_TIMEOUT, _on_soft_signal)
+            _climbing, self._thread = self, threading.get_ident()
 
     def open(self, root: Scope, soft: float | None, hard: float | None) -> None:
-        global _climbing
         run, self._root, self._hard = self._run, root, hard
         own = min(soft or math.inf, hard or math.inf)
         run.cap = self._began + own
-        if self._pool == "prefork":
-            # Not at the process's start: billiard resets its handlers after that.
-            signal.signal(SIG_SOFT_TIMEOUT, _on_soft_signal)
-            _climbing, self._thread = self, threading.get_ident()
-        elif self._pool == "gevent":
+        if self._pool == "gevent":
             import gevent
 
             own, self._greenlet = hard or math.inf, gevent.getcurrent()
             run.probe, run.alert_at = self._yield, min(run.alert_at, clock.now() + _TURN)
-        else:
+        elif self._pool != "prefork":
             return
         if run.journal and own != math.inf:
             reason = "Its Celery time limit is near"
@@ -127,6 +128,7 @@ class InProcess:
         if not self._closed:
             with self._lock:
                 self._closed = True
+            self._stop_deferring()
             self._alarm.cancel(wait=False)
             if self._requeue:
                 self._requeue.cancel(wait=False)
@@ -139,27 +141,38 @@ class InProcess:
         return Stopped("deadline", self._root.ran_out())
 
     def _soft_limit(self) -> None:
-        if not self._softened:  # A second one would cut short the handler of the first.
-            self._ours = True
-            self._signal()
-
-    def _signal(self, delay: float = 0.0) -> None:
-        time.sleep(delay)
         with self._lock:
             if not self._closed:
+                self._ours = True
                 signal.pthread_kill(self._thread, SIG_SOFT_TIMEOUT)
 
     def on_signal(self, frame: FrameType | None) -> None:
-        assert self._root is not None
         if self._softened:
-            return
+            return  # A second one would cut short the handler of the first.
         if not _may_interrupt(frame):
-            _thread.start_new_thread(self._signal, (0.001,))  # Takes no lock, unlike `threading`.
+            # Sending the signal again would not do: a thread gets to send it just when this one
+            # waits for Redis. A profile function hears of the very return that allows it.
+            self._deferred = True
+            sys.setprofile(self._on_call_or_return)
             return
+        self._raise_soft()
+
+    def _on_call_or_return(self, frame: FrameType, event: str, _argument: object) -> None:
+        if _may_interrupt(frame.f_back if event == "return" else frame):
+            self._raise_soft()
+
+    def _raise_soft(self) -> None:
+        assert self._root is not None
+        self._stop_deferring()
         self._softened = clock.now() >= min(self._root.own, self._forced_at)
         if self._ours:
             self._root.interrupted = self._root.interrupted or self._stopped()
         raise SoftTimeLimitExceeded
+
+    def _stop_deferring(self) -> None:
+        if self._deferred:
+            self._deferred = False
+            sys.setprofile(None)
 
     def _yield(self) -> None:
         import gevent

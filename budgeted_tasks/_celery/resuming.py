@@ -1,24 +1,38 @@
 """Sends a stopped task again, and takes a person's word on an effect in doubt."""
 
 import math
+import uuid
 
-from celery import Celery
+from celery import Celery, current_app
 from celery.result import AsyncResult
 
 from .._ledger.ledger import Record
 from .._ledger.status import LIVE
-from .._resuming import calls as resuming
-from .._resuming import encoding
+from .._resuming import effects, encoding, lookup
+from .._resuming.journal import Journal
 from .._scopes import clock, values
-from .._scopes.lineage import Lineage, tag_of
+from .._scopes.lineage import TAG_LENGTH, Lineage, tag_of
 from .._scopes.values import Duration
-from . import cancelling, header, messages, publishing, workflow
-from .binding import Binding, binding_of
-from .calls import clean_id, polls, read
+from . import cancelling, header, messages, private, publishing, workflow
+from .binding import Binding, binding_of, installed
+from .calls import clean_id, polls, read, status
 from .settling import release_early
 
 #: How long `resume` waits for a worker to settle the ending.
 _SETTLE = 15.0
+
+
+def _journal_outside_tasks(call: str) -> Journal:
+    binding = installed(current_app)
+    if binding and binding.in_worker and private.current_worker_task() is None:
+        raise RuntimeError(
+            f"{call}() was called in a thread that does not know its task, so nothing would be "
+            "recorded. Start the thread with contextvars.copy_context().run"
+        )
+    return Journal(str(uuid.uuid4()), lambda: binding_of(None).ledger)
+
+
+lookup.journal_outside_tasks = _journal_outside_tasks
 
 
 def resume(
@@ -36,7 +50,7 @@ def resume(
     message = messages.recall(binding.app, binding.ledger, record)
     task = f"{record['name']}[{id}]"
     if "args" not in message:
-        raise ValueError(f"{task} was never sent. Resume the step before it that stopped")
+        raise ValueError(f"The ledger no longer has the message of {task}. Send it again")
     if workflow.end_of(workflow.signature_of(message)).chord:
         raise ValueError(f"{task} is a member of a chord that has ended. Send the chord again")
     lineage = messages.lineage_of(message)
@@ -47,7 +61,7 @@ def resume(
             f"The shared deadline of {task} has passed. Give a new budget, such as budget='10m'"
         )
     if fresh:
-        binding.ledger.forget_progress(record["tag"])
+        binding.ledger.run("journal", tag=record["tag"], forget=True)
     message.update(
         {header.NAME: header.encode(header.Header(lineage)), "retries": 0, "expires": None}
     )
@@ -67,15 +81,24 @@ def _resumable(binding: Binding, id: str) -> Record:
         if record is None or "counts" in record:
             raise ValueError(f"No task has the id {id!r}, or its record has expired")
         task = f"{record['name']}[{id}]"
-        if record["state"] in LIVE or record["state"] == "completed":
-            raise ValueError(
-                f"{task} is {record['state']}; only a stopped or failed task can be resumed"
-            )
+        if "source" in record:
+            raise ValueError(f"{task} was never sent. Resume {_stopped_step(binding, record)}")
+        # A caller who has seen a failure or a death may be ahead of the record.
+        shown = status(id, app=binding.app) if record["state"] in LIVE else None
+        state = shown.state if shown else record["state"]
+        if state in LIVE or state == "completed":
+            raise ValueError(f"{task} is {state}; only a stopped or failed task can be resumed")
         if not record.get("resumable"):
             raise ValueError(f"{task} cannot be resumed: it lacks resumable=True")
-        if not record.get("unsettled"):
+        if record["state"] not in LIVE and not record.get("unsettled"):
             return record
     raise ValueError(f"The ending of {task} is not settled yet. Start a worker, then try again")
+
+
+def _stopped_step(binding: Binding, record: Record) -> str:
+    for step in binding.ledger.read([record["source"][:TAG_LENGTH]]):
+        return f"the step that stopped, {step['name']}[{step['id']}]"
+    return "the step before it that stopped"
 
 
 def _timeless(lineage: Lineage) -> Lineage:
@@ -93,14 +116,17 @@ def resolve(
     `key` is the effect's, or its entry in `status.uncertain`. Who decided, and when, shows in
     `status.reviews`. Follow it with `resume`.
     """
-    binding, id, text = binding_of(app), clean_id(id), resuming.key_text(key, shown=True)
-    value = None if result is resuming.ABSENT else encoding.dumps(result, "The result")
+    binding, id = binding_of(app), clean_id(id)
+    text = effects.key_text(key, values.MAX_NAME + len("/") + effects.MAX_KEY)
+    value = None if result is effects.ABSENT else encoding.dumps(result, "The result")
     by = cancelling.whoami() if by is None else values.text(by, "by")
     reply = binding.ledger.run("review", tag=tag_of(id), key=text, value=value, by=by)
-    if reply["verdict"] == "busy":
-        raise ValueError(f"A running task is at effect {text!r}. Wait until it has ended")
+    doubts = ", ".join(map(repr, reply.get("doubts", ()))) or "none"
+    refusals = {
+        "busy": f"A running task is at effect {text!r}. Wait until it has ended",
+        "happened": f"Effect {text!r} did happen; only its result is missing. Give one, or None",
+        "ambiguous": f"Task {id} has {text!r} in doubt in several scopes. Give one of: {doubts}",
+        "missing": f"Task {id} has no effect {text!r} in doubt. Its effects in doubt: {doubts}",
+    }
     if reply["verdict"] != "done":
-        doubts = ", ".join(map(repr, reply.get("doubts", ()))) or "none"
-        raise ValueError(
-            f"Task {id} has no one effect {text!r} in doubt. Its effects in doubt: {doubts}"
-        )
+        raise ValueError(refusals[reply["verdict"]])

@@ -141,27 +141,26 @@ def _deadline(record: Record) -> float:
     return deadline
 
 
+_REFUSALS = {
+    "expires": "expired before it could start ({queued} queued)",
+    "deadline": "did not start: {whose} had run out ({queued} queued)",
+    "eta": "did not start: its countdown ends after {whose} runs out",
+    "needs": "did not start: it needs {needs}, and {whose} left {left}",
+    "amnesia": "has run before, but the ledger has lost its record and its progress",
+}
+
+
 def reason_of(record: Record) -> str | None:
     """Why the task ended. The ledger gives only a cause when it keeps a task from starting."""
-    if "reason" in record or "cause" not in record:
+    if record.get("cause") not in _REFUSALS:
         return record.get("reason")
-    task, deadline = f"{record['name']}[{record['id']}]", _deadline(record)
-    whose = "its own budget" if deadline == record.get("own") else "the shared deadline"
-    left = (deadline - record["ended"]) / 1000
-    queued = f"{span(max(0, record['ended'] - record['gen']) / 1000)} queued"
-    match record["cause"]:
-        case "expires":
-            return f"{task} expired before it could start ({queued})"
-        case "deadline":
-            return f"{task} did not start: {whose} had run out ({queued})"
-        case "eta":
-            return f"{task} did not start: its countdown ends after {whose} runs out"
-        case "needs":
-            needs = span(record["needs"] / 1000)
-            return f"{task} did not start: it needs {needs}, and {whose} left {span(left)}"
-        case "amnesia":
-            return f"{task} has run before, but the ledger has lost its record and its progress"
-    return None
+    deadline = _deadline(record)
+    return f"{record['name']}[{record['id']}] " + _REFUSALS[record["cause"]].format(
+        whose="its own budget" if deadline == record.get("own") else "the shared deadline",
+        queued=span(max(0, record["ended"] - record["gen"]) / 1000),
+        needs=span(record.get("needs", 0) / 1000),
+        left=span((deadline - record["ended"]) / 1000),
+    )
 
 
 def status_of(record: Record) -> Status:

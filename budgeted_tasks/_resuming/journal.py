@@ -1,7 +1,9 @@
 """Where an attempt's cursors, steps and effects are written: the ledger, or memory."""
 
 import secrets
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._ledger.ledger import Ledger, LedgerUnavailable, Record
@@ -26,13 +28,20 @@ class Journal:
         self.task_id = task_id
         #: The keys of the effects in doubt.
         self.doubts: set[str] = set()
-        #: The names of the loops that are under way.
-        self.loops: set[str] = set()
-        #: How many effects are between their intent and their outcome.
-        self.in_flight = 0
         self._ledger = ledger
         self._identity: dict[str, Any] = {"attempt": secrets.token_urlsafe(9)}
         self._memory: dict[str, Any] = {}
+        #: Guards `_in_hand`, so that a requeue never starts just as an effect does.
+        self._lock = threading.RLock()
+        #: By token, the thread that is between an effect's intent and its outcome.
+        self._in_hand: dict[str, int] = {}
+        self.new_attempt()
+
+    def new_attempt(self) -> None:
+        #: By name, each loop that is under way: its thread, and the key of its item in hand.
+        self.loops: dict[str, tuple[int, str]] = {}
+        #: By name, each loop that has run to its end: the items of the loops around it.
+        self.ended_loops: dict[str, str] = {}
 
     def read(self, field: str) -> str | None:
         return self._memory.get(field)
@@ -45,13 +54,29 @@ class Journal:
         if scoped:
             return self._ledger().run("effect", op=op, effect=effect, **self._identity, **args)
         known: Record = self._memory.get(effect, {"verdict": "new"})
-        verdict = {"intend": "doubt", "absent": "new"}.get(op, op)
-        if known["verdict"] != "done":
+        if op == "done" or known["verdict"] in ("new", "doubt"):
+            verdict = {"intend": "doubt", "absent": "new"}.get(op, op)
             self._memory[effect] = {"verdict": verdict, "value": args.get("value")}
-        return known
+        return known if op == "intend" else self._memory[effect]
 
-    def at_rest(self) -> None:
-        """Called when no effect is in flight any more."""
+    @contextmanager
+    def in_hand(self, token: str) -> Iterator[bool]:
+        """Take an effect in hand; false if another thread has it. The ledger cannot tell that,
+        since the threads of an attempt share its lease."""
+        thread = threading.get_ident()
+        if self._in_hand.get(token) == thread:
+            raise RuntimeError("An effect cannot be called from its own do or verify function")
+        try:
+            with self._lock:
+                mine = self._in_hand.setdefault(token, thread) == thread
+            yield mine
+        finally:
+            if self._in_hand.get(token) == thread:
+                del self._in_hand[token]
+                self._at_rest()
+
+    def _at_rest(self) -> None:
+        """Called when progress has been saved, or an effect has been put down."""
 
 
 class LedgerJournal(Journal):
@@ -80,7 +105,7 @@ class LedgerJournal(Journal):
     def write(self, field: str, value: str, confirmed: int | None = None) -> None:
         self._call("journal", field=field, value=value, confirmed=confirmed)
         self._progressed = True
-        self.at_rest()
+        self._at_rest()
 
     def effect(self, op: str, effect: str, scoped: bool, **args: Any) -> Record:
         reply = self._call("effect", op=op, effect=effect, **args)
@@ -94,11 +119,13 @@ class LedgerJournal(Journal):
         """
         if self._requeue is None or not after_progress:
             self._requeue = (reason, after_progress)
-        self.at_rest()
+        self._at_rest()
 
-    def at_rest(self) -> None:
-        if self._requeue and not self.in_flight and (self._progressed or not self._requeue[1]):
-            self._run.request_stop("requeue", self._requeue[0])
+    def _at_rest(self) -> None:
+        if self._requeue and (self._progressed or not self._requeue[1]):
+            with self._lock:
+                if not self._in_hand:
+                    self._run.request_stop("requeue", self._requeue[0])
 
     def _call(self, script: str, **args: Any) -> Record:
         """Wait out an outage. A stop that ends the wait leaves a write to the backlog."""
@@ -119,6 +146,8 @@ class LedgerJournal(Journal):
                         self._later(call)
                     raise
         if reply["verdict"] == "missing":
+            # So that a task which catches the error cannot end as completed.
+            self.doubts.add("any that it made before the ledger lost its record")
             raise NeedsReview(
                 "The ledger has lost this task's record, so going on could repeat work"
             )

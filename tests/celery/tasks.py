@@ -5,7 +5,10 @@ import ctypes
 import os
 import signal
 import time
+import traceback
+from pathlib import Path
 
+import billiard
 from celery import Task, shared_task, signals, signature
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 
@@ -234,7 +237,7 @@ def collect(self, values):
 
 
 @shared_task(name="errback")
-def errback(request, exc, traceback):
+def errback(request, exc, _traceback):
     note("errback", request.id, error=type(exc).__name__)
 
 
@@ -246,3 +249,36 @@ def sent_errback(self, failed_id):
 @shared_task(base=bt.BudgetedTask, bind=True, name="echo")
 def echo(self, *args, **kwargs):
     return {"args": args, "kwargs": kwargs, "id": self.request.id, "headers": self.request.headers}
+
+
+@shared_task(base=bt.BudgetedTask, name="chatty")
+def chatty(ids):
+    """Spends its life in ledger calls, and checks each answer."""
+    try:
+        while True:
+            for id in ids:
+                assert bt.status(id).id == id
+    except SoftTimeLimitExceeded as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        assert not any("redis" in Path(file).parts for file in files), files
+        return "interrupted outside the ledger"
+
+
+def kill_this_process(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@shared_task(base=bt.BudgetedTask, name="dies_after_success", on_success=kill_this_process)
+def dies_after_success():
+    return "stored"
+
+
+def die_the_first_time(self, status):
+    note("on_outcome", status.id)
+    if billiard.current_process().name != "MainProcess":
+        kill_this_process()
+
+
+@shared_task(base=bt.BudgetedTask, name="dies_in_hook", on_outcome=die_the_first_time)
+def dies_in_hook():
+    return "done"

@@ -11,10 +11,8 @@ import uuid
 from importlib import import_module
 from pathlib import Path
 
-import pytest
-from pytest_celery import CeleryTestWorker
-
 import budgeted_tasks as bt
+from budgeted_tasks._celery.calls import read
 
 from .app import make_app
 from .processes import ROOT, Process, Redis, wait_until
@@ -24,6 +22,8 @@ KIND = os.environ.get("TEST_STACK", "redis")
 
 
 def service_url(variable):
+    import pytest  # Here and below: workers import this module too, and must start quickly.
+
     if url := os.environ.get(variable):
         return url
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{variable} is not set")
@@ -122,6 +122,9 @@ class Stack:
         self, *options, pool="prefork", concurrency=2, env=None, wait=True, prefix=(), **settings
     ):
         """Start a worker. `options` go to its command line; keywords change its settings."""
+        from pytest_celery import CeleryTestWorker
+
+        self.app.set_current()  # That import makes an app of its own.
         name = f"worker{next(self._count)}"
         command = [*prefix, sys.executable, "-m", "celery", "-A", "tests.harness.app", "worker"]
         command += ["-P", pool, "-c", concurrency, "-n", f"{name}@{self.queue}", "-l", "info"]
@@ -169,15 +172,13 @@ class Stack:
         def reached():
             status = bt.status(getattr(task, "id", task), app=self.app)
             if status and status.final and state not in (None, status.state):
-                pytest.fail(f"Expected {state}, got {status}")
+                raise AssertionError(f"Expected {state}, got {status}")
             return status if status and (status.state == state or status.final) else None
 
         return wait_until(reached, timeout, f"the state {state or 'to be final'}")
 
     def settled(self, task):
         """Wait until a task's ending has been settled, hooks included, and return its status."""
-        from budgeted_tasks._celery.calls import read
-
         status = self.reaches(task)
         wait_until(lambda: "unsettled" not in read(self.app.budgeted_tasks, status.id))
         return self.reaches(task)

@@ -1,0 +1,39 @@
+"""The remote-control command by which a worker describes itself to `budget doctor`."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from celery.worker.control import inspect_command
+
+from .._scopes import clock
+from .binding import installed
+from .request import pool_name
+
+COMMAND = "budgeted_tasks"
+
+
+def library_version() -> str:
+    return version("budgeted-tasks")
+
+
+def clock_offset() -> float:
+    """How far this host's clock is ahead of the ledger's, as of the last call to the ledger."""
+    return time.time() - clock.unix()
+
+
+@inspect_command(name=COMMAND)
+def describe(state: Any, **_arguments: object) -> dict[str, Any]:
+    """Pool, time limits, clock offset and release of budgeted_tasks."""
+    binding, worker = installed(state.app), state.consumer.controller
+    if binding is None:  # Celery imports the package for its command line, used or not.
+        return {"error": "not installed"}
+    # No call to Redis: this thread serves the whole worker, and the reaper keeps the clock right.
+    return {
+        "version": library_version(),
+        "pool": pool_name(worker.pool),
+        "soft_time_limit": worker.soft_time_limit,
+        "time_limit": worker.time_limit,
+        "clock_offset": clock_offset(),
+        "presence": binding.presence.id,
+    }

@@ -1,0 +1,45 @@
+"""Finds the journal for a call, and refuses a call whose progress would not hold."""
+
+import sys
+from collections.abc import Callable
+
+from .._scopes.scope import current
+from .journal import Journal
+
+
+def _unbound(call: str) -> Journal:
+    raise RuntimeError("budgeted_tasks has no Celery binding")
+
+
+#: The journal for a call made outside any budgeted task. The binding sets it.
+journal_outside_tasks: Callable[[str], Journal] = _unbound
+
+
+def journal_for(call: str) -> Journal:
+    refuse_transaction(call)
+    scope = current.get()
+    journal = scope.run.journal if scope else None
+    if journal is False and scope:
+        raise RuntimeError(
+            f"{call}() needs a task that keeps its progress: give {scope.run.name} resumable=True"
+        )
+    return journal or journal_outside_tasks(call)
+
+
+def refuse_transaction(call: str) -> None:
+    # Looked up, not imported: a program that has not loaded Django has no transaction.
+    django = sys.modules.get("django.db")
+    if not django or not sys.modules["django.conf"].settings.configured:
+        return
+    for connection in django.connections.all(initialized_only=True):
+        if connection.in_atomic_block:
+            # The transaction in which Django wraps a test case is rolled back by design.
+            is_open = any(not block._from_testcase for block in connection.atomic_blocks)
+        else:
+            is_open = connection.connection is not None and not connection.get_autocommit()
+        if is_open:
+            raise RuntimeError(
+                f"{call}() cannot run inside transaction.atomic(), or with autocommit off: a "
+                "rollback would undo work that it has recorded as done. Open the transaction "
+                "inside the loop or function"
+            )

@@ -1,0 +1,239 @@
+import os
+import signal
+import time
+
+import pytest
+from celery import chord, signals
+from celery.exceptions import WorkerLostError
+
+import budgeted_tasks as bt
+from budgeted_tasks._celery.calls import read
+from tests.celery.tasks import (
+    collect,
+    dies_after_success,
+    dies_in_hook,
+    errback,
+    hooked,
+    job,
+    late,
+    optional,
+    persistent,
+)
+from tests.harness import wait_until
+
+
+def assert_unknown(stack, result):
+    with pytest.raises(bt.OutcomeUnknown) as raised:
+        stack.app.AsyncResult(result.id).get(timeout=40)
+    assert isinstance(raised.value, WorkerLostError)
+    return stack.settled(result)
+
+
+@pytest.mark.parametrize(("task", "how"), [(hooked, "die"), (late, "die"), (hooked, "exit")])
+def test_a_killed_child_gives_unknown_and_releases_waiters(stack, task, how):
+    result = (task.si(how).on_error(errback.s()) | job.si()).delay()
+    assert_unknown(stack, result)
+    assert assert_unknown(stack, result.parent).attempts == 1
+    hooks = [event for event in stack.events(result.parent) if event not in ("started", "cleanup")]
+    assert hooks == ["errback", "on_failure", "task_failure", "on_outcome"]
+
+
+def test_a_task_that_celery_resends_goes_on_until_it_has_died_three_times(stack):
+    survivor, poison = persistent.delay("die", 2), persistent.delay("die")
+    assert survivor.get(timeout=60) == "survived"
+    assert "3 times" in assert_unknown(stack, poison).reason
+    assert stack.events(poison).count("started") == 3
+
+
+def test_a_dead_members_fallback_goes_to_the_chord(stack):
+    result = chord([optional.si("die"), job.si()], collect.s()).delay()
+    assert result.get(timeout=40) == ["n/a", "done"]
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_killed_worker_is_settled_by_another_also_before_its_first_heartbeat(new_stack, pool):
+    stack = new_stack()
+    victim = stack.worker(pool=pool, budget_lease=3)
+    stack.worker("-Q", stack.idle_queue, concurrency=1)
+    result = (hooked.si("hold") | job.si()).delay()
+    stack.saw(result.parent, "holding")
+    victim.kill()
+    assert_unknown(stack, result)
+    assert_unknown(stack, result.parent)
+    assert stack.events(result.parent).count("on_outcome") == 1
+
+
+def test_status_shows_unknown_with_no_worker_left_and_the_next_worker_settles_it(new_stack):
+    stack = new_stack()
+    worker = stack.worker()
+    result = job.delay("hold")
+    stack.saw(result, "holding")
+    worker.kill()
+    stack.reaches(result, "unknown")
+    assert result.state == "PENDING"
+    worker.restart()
+    assert_unknown(stack, result)
+
+
+def test_the_reaper_adopts_the_result_of_a_process_that_died_after_storing_it(stack):
+    result = chord([dies_after_success.si(), job.si()], collect.s()).delay()
+    assert result.get(timeout=40) == ["stored", "done"]
+    assert stack.settled(result.parent[0]).state == "completed"
+
+
+def test_an_ending_whose_process_dies_while_settling_is_finished_by_another(stack):
+    result = dies_in_hook.delay()
+    stack.saw(result, "on_outcome", times=2)
+    assert stack.settled(result).state == "completed"
+
+
+def test_stalled_is_not_dead_until_six_leases_and_a_late_ending_dispatches_nothing(new_stack):
+    stack = new_stack(budget_lease=1)
+    stack.worker(concurrency=3)
+    brief, long, safe = (
+        (job.si("block") | job.si()).delay(),
+        (job.si("block") | job.si()).delay(),
+        job.delay("hold"),
+    )
+    pids = [stack.saw(result, "holding")["pid"] for result in (brief.parent, long.parent, safe)]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    stack.reaches(
+        job.apply_async(budget=2.5, queue=stack.idle_queue), "timed_out"
+    )  # Two leases on.
+    assert bt.status(brief.parent.id).state == "running"
+    os.kill(pids[0], signal.SIGCONT)
+    stack.open(brief.parent)
+    assert brief.get(timeout=30) == "done"
+
+    assert_unknown(stack, long)
+    assert_unknown(stack, safe)
+    stack.open(long.parent)
+    for pid in pids[1:]:
+        os.kill(pid, signal.SIGCONT)
+    assert stack.saw(safe, "stopped")["cause"] == "lost"
+    wait_until(lambda: "ended later, as completed" in (bt.status(long.parent.id).note or ""))
+    assert_unknown(stack, long.parent)
+    assert stack.events(long) == []
+
+
+def send_twice(stack, task, *args):
+    """Send a task, and return a function that has the broker deliver the same message again."""
+    sent = {}
+
+    def capture(body, headers, **_):
+        sent.update(body=body, headers=dict(headers))
+
+    signals.after_task_publish.connect(capture)
+    result = task.delay(*args)
+    signals.after_task_publish.disconnect(capture)
+
+    def again():
+        before = sum(w.logs().count(f"{result.id}] received") for w in stack.workers)
+        with stack.app.producer_or_acquire() as producer:
+            producer.publish(**sent, routing_key=stack.queue, exchange="", serializer="json")
+        wait_until(
+            lambda: sum(w.logs().count(f"{result.id}] received") for w in stack.workers) > before
+        )
+
+    return result, again
+
+
+def test_a_duplicate_runs_neither_beside_a_live_attempt_nor_after_the_ending(stack):
+    result, again = send_twice(stack, late, "hold")
+    stack.saw(result, "holding")
+    again()
+    wait_until(lambda: "parked" in read(stack.app.budgeted_tasks, result.id))
+    stack.open(result)
+    assert result.get(timeout=30) == "done"
+    again()
+    wait_until(
+        lambda: (
+            not any(stack.app.control.inspect(limit=2, timeout=20).query_task(result.id).values())
+        )
+    )
+    assert stack.settled(result).attempts == stack.events(result).count("started") == 1
+
+
+def test_nothing_is_lost_if_the_first_attempt_dies_after_its_duplicate_was_dropped(stack):
+    result, again = send_twice(stack, late, "hold")
+    pid = stack.saw(result, "holding")["pid"]
+    again()
+    wait_until(lambda: "parked" in read(stack.app.budgeted_tasks, result.id))
+    os.kill(pid, signal.SIGKILL)
+    stack.open(result)
+    assert result.get(timeout=40) == "done"
+    assert bt.status(result.id).attempts == 2
+
+
+@pytest.mark.parametrize("overlap", ["short", "long"])
+def test_a_retry_waits_for_the_attempt_that_sent_it(stack, overlap):
+    result = job.delay("retry_then_hold")
+    stack.saw(result, "holding")
+    wait_until(lambda: sum(w.logs().count(f"{result.id}] received") for w in stack.workers) == 2)
+    if overlap == "long":
+        wait_until(lambda: "parked" in read(stack.app.budgeted_tasks, result.id))
+    stack.open(result)
+    assert result.get(timeout=30) == "second"
+    assert stack.events(result) == ["started", "holding", "cleanup", "started", "cleanup"]
+
+
+def test_a_late_acked_task_of_a_killed_worker_is_queued_until_the_broker_resends_it(new_stack):
+    stack = new_stack()
+    victim = stack.worker()
+    stack.worker("-Q", stack.idle_queue, concurrency=1)
+    result = late.apply_async(["hold"], budget=600)
+    stack.saw(result, "holding")
+    victim.kill()
+    stack.reaches(result, "queued")
+    stack.open(result)
+    stack.worker(broker_transport_options={"visibility_timeout": 1})
+    assert result.get(timeout=40) == "done"
+
+
+def test_a_cold_shutdown_leaves_nobody_waiting(new_stack):
+    stack = new_stack()
+    victim = stack.worker()
+    stack.worker("-Q", stack.idle_queue, concurrency=1)
+    result = job.delay("block")
+    stack.saw(result, "holding")
+    victim.kill("SIGQUIT")
+    assert_unknown(stack, result)
+
+
+def test_a_warm_shutdown_lets_tasks_finish_and_still_hears_cancels_and_climbs_the_ladder(new_stack):
+    stack = new_stack()
+    worker = stack.worker(concurrency=3)
+    finishes, cancelled, stubborn = (job.delay(how) for how in ("hold", "hold", "stubborn"))
+    for result in (finishes, cancelled, stubborn):
+        stack.saw(result, "holding")
+    worker.kill("SIGTERM")
+    worker.assert_log_exists("Warm shutdown")
+    cancelled.revoke()
+    bt.cancel(stubborn.id, force=True)
+    stack.open(finishes)
+    assert worker.container.wait(40) == 0
+    assert [result.state for result in (finishes, cancelled, stubborn)] == [
+        "SUCCESS",
+        "REVOKED",
+        "REVOKED",
+    ]
+
+
+def test_a_cancel_that_races_with_the_start_or_the_return_gives_one_final_state(stack):
+    tries = 1000 if stack.kind == "redis" else 200
+    results = []
+    for n in range(tries):
+        results.append(hooked.delay("safe_point"))
+        if n % 4:
+            stack.saw(results[-1], "started") if n % 4 == 1 else time.sleep(n % 7 / 1000)
+        bt.cancel(results[-1].id)
+    seen = set()
+    for result in results:
+        status, events = stack.settled(result), stack.events(result)
+        ran_through = "started" in events and "stopped" not in events
+        assert status.state == ("completed" if ran_through else "cancelled")
+        assert stack.app.AsyncResult(result.id).state == ("SUCCESS" if ran_through else "REVOKED")
+        assert events.count("on_outcome") == 1
+        seen.add(status.state)
+    assert seen == {"completed", "cancelled"}
