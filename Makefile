@@ -24,7 +24,8 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test redis-server
 	$(BIN)/pytest -n $(JOBS) --dist loadfile $(TESTS)
 
-lint: $(VENV)/.lint
+# mypy needs the optional libraries, which the test group has.
+lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -41,6 +42,6 @@ $(VENV)/pyvenv.cfg: | $(UV)
 	$(UV) venv --quiet --python $(PYTHON) $(VENV)
 
 # One for each dependency group. Bytecode is compiled now, or each new worker would start slowly.
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/pyvenv.cfg | $(UV)
+$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml $(VENV)/pyvenv.cfg | $(UV)
 	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --editable . --group $* $(WITH:%='%')
 	@touch $@
