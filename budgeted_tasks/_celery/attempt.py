@@ -15,7 +15,7 @@ from .._scopes import clock
 from .._scopes.lineage import NOTHING
 from .._scopes.scope import Run, Scope, Stopped, budget_title, current
 from .._scopes.values import span
-from . import endings, hooks, ladder, messages, reaper, sender
+from . import endings, hooks, ladder, logs, messages, reaper, sender
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -38,7 +38,7 @@ class Attempt:
             sent = messages.header_of(message)
         except ValueError as error:
             sent, self._bad_header = Header(messages.lineage_of(message)), error
-        self.run = Run(f"{task.name}[{self.id}]", task.limits.grace_in(binding))
+        self.run = Run(f"{task.name}[{self.id}]", task.budget_limits.grace_in(binding))
         self.run.journal = False
         self.ladder = ladder.InProcess(self.run, self.briefing.pool)
         self.lease = Lease(binding, task, message, sent, self.briefing, self.run, self.ladder.force)
@@ -49,7 +49,7 @@ class Attempt:
         self.unsent = False
         #: How the messages that the attempt has sent follow from it.
         self._sent: set[str | None] = set()
-        self._ending: Ending | None = None
+        self.ending: Ending | None = None
         self._error: BaseException | None = None
         #: For a stop, which is recorded before the tracer sees it: what is left to do after that.
         self._rest: Callable[[], object] | None = None
@@ -78,12 +78,12 @@ class Attempt:
     def _open(self, reply: Record) -> None:
         task, run, lease, now = self.task, self.run, self.lease, clock.unix()
         lineage = lease.sent.lineage
-        self.own = reply["own"] / 1000 if "own" in reply else now + task.limits.budget
+        self.own = reply["own"] / 1000 if "own" in reply else now + task.budget_limits.budget
         shared = min(lineage.deadline, reply.get("deadline", math.inf) / 1000)
         self._root = Scope(
             run,
             min(self.own, shared) - clock.epoch,
-            budget_title(task.limits.budget) if self.own < shared else "the shared deadline",
+            budget_title(task.budget_limits.budget) if self.own < shared else "the shared deadline",
             lineage=lineage.until(shared).beneath().add(*messages.stamps_of(self.message)),
         )
         self._began = now
@@ -131,7 +131,7 @@ class Attempt:
         ending = self.ladder.ending or endings.of_body(self._root, error, doubts)
         if self.unsent and isinstance(error, Reject) and isinstance(error.reason, Exception):
             error = error.reason  # `retry` rejects the task if the broker refuses the retry.
-        self._ending, self._error = ending, error
+        self.ending, self._error = ending, error
         stops = ending.stops or ending.cause == "requeue"
         if error is None and not stops:
             return result
@@ -204,15 +204,17 @@ class Attempt:
             settled = not messages.has_waiters(self.message)
         else:
             settled = ending is endings.COMPLETED
-        record = self.lease.finish(ending, settled=settled and not self.task.has_hook("on_outcome"))
+        record = self.lease.finish(
+            ending, settled=settled and not messages.has_hook(self.task, "on_outcome")
+        )
         if record and "lease" in record:
             self._settle(record, self._error if record["state"] == "failed" else None)
         elif record and "ended" in record:
-            hooks.observe(record)
+            logs.observe(record)
 
     def _as_traced(self, outcome: Any) -> Ending:
         """The body's ending, corrected by what became of it in Celery's tracer."""
-        ending, message = self._ending, self.message
+        ending, message = self.ending, self.message
         if ending is not None and (ending.state == "lost" or ending.cause == "requeue"):
             return ending
         state = outcome and (outcome.info.state if outcome.info else states.SUCCESS)

@@ -1,6 +1,7 @@
 """The calls that a caller or an operator makes about a task."""
 
 import dataclasses
+import heapq
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,8 @@ from .settling import stored
 _CATCH_UP = 0.5
 #: How long an attempt that looks dead gets to reconnect, in case Redis has only just come back.
 _RECONNECT = 1.5
+#: A status can show these states while its record has another.
+_KEPT_AS = {"stopping": ("running", "queued"), "unknown": ("unknown", "running")}
 
 
 def clean_id(id: object) -> str:
@@ -128,35 +131,38 @@ def find(
     if name is not None:
         name = values.text(name, "name", 1000).strip()
         indexes.append(f"name:{name}")
+    sources = [indexes or ["all"]]
     if state is not None:
         state = state_named(state)
-        # The ledger has no index for "stopping": it is what a live record with a flag shows.
-        indexes.append(f"state:{'running' if state == 'stopping' else state}")
-
-    def matches() -> Iterator[Status]:
-        for found in _scan(binding, binding.ledger.smallest(indexes or ["all"])):
-            if (
-                name in (None, found.name)
-                and state in (None, found.state)
-                and wanted.items() <= found.labels.items()
-            ):
-                yield found
-
-    return matches()
+        sources = [[*indexes, f"state:{kept}"] for kept in _KEPT_AS.get(state, (state,))]
+    records = heapq.merge(
+        *(_scan(binding, each) for each in sources), key=lambda record: -record["created"]
+    )
+    found = (_listed(binding, record) for record in records)
+    return (
+        each
+        for each in found
+        if state in (None, each.state) and wanted.items() <= each.labels.items()
+    )
 
 
 def inside(id: str, *, app: Celery | None = None) -> Iterator[Status]:
     """The tasks of a group or a block, or those whose root is the given task; newest first."""
-    return _scan(binding_of(app), f"in:{tag_of(clean_id(id))}")
+    binding = binding_of(app)
+    return (_listed(binding, record) for record in _scan(binding, [f"in:{tag_of(clean_id(id))}"]))
 
 
-def _scan(binding: Binding, index: str) -> Iterator[Status]:
-    for page in binding.ledger.scan(index):
-        if any(record.get("abandoned") for record in page):
+def _scan(binding: Binding, indexes: list[str]) -> Iterator[Record]:
+    waited = False
+    for page in binding.ledger.scan(indexes):
+        if not waited and any(record.get("abandoned") for record in page):
             time.sleep(_RECONNECT)
-            page = binding.ledger.read([record["tag"] for record in page])
-        for record in page:
-            yield _shown(record, _in_backend(binding, record) if record.get("abandoned") else None)
+            page, waited = binding.ledger.read([record["tag"] for record in page]), True
+        yield from page
+
+
+def _listed(binding: Binding, record: Record) -> Status:
+    return _shown(record, _in_backend(binding, record) if record.get("abandoned") else None)
 
 
 def state_named(text: str) -> str:

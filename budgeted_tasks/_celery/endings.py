@@ -88,9 +88,7 @@ def of_body(root: Scope, error: BaseException | None, doubts: list[str]) -> Endi
         return of_stop(stopped)._replace(error=raised)
     if error is None or isinstance(error, Ignore):
         if doubts:
-            return Ending(
-                "needs_review", f"{run.name} ended with effects in doubt: {', '.join(doubts[:5])}"
-            )
+            return Ending("needs_review", in_doubt(run.name, doubts))
         return COMPLETED
     if isinstance(error, Retry | Reject):
         return QUEUED
@@ -106,6 +104,10 @@ def of_body(root: Scope, error: BaseException | None, doubts: list[str]) -> Endi
     if isinstance(error, SoftTimeLimitExceeded):
         return Ending("timed_out", f"{run.name} reached its soft_time_limit", kind, cause="soft")
     return Ending("failed", error=kind, cause="traced")
+
+
+def in_doubt(task: str, doubts: list[str]) -> str:
+    return f"{task} ended with effects in doubt: {', '.join(doubts[:5])}"
 
 
 def _follows_from(error: BaseException | None, earlier: BaseException) -> bool:

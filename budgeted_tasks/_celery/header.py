@@ -120,7 +120,7 @@ def decode(raw: object) -> Header:
 def deadlines(raw: object) -> tuple[float, float]:
     """The shared deadline and the task's own, without the cost of reading the rest."""
     try:
-        if isinstance(raw, Mapping):
+        if isinstance(raw, Mapping) and raw.get("v") == VERSION:
             return _instant(raw.get("deadline")), _instant(raw.get("own"))
         return (math.inf if raw is None else decode(raw).lineage.deadline), math.inf
     except ValueError:

@@ -11,16 +11,13 @@ from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
 
 from .._ledger.ledger import Record
-from .._ledger.status import Status, status_of
+from .._ledger.status import status_of
 from .._scopes.blocks import detached
 from .._scopes.scope import current
-from . import messages, private
+from . import logs, messages, private
 from .workflow import UNLOCK, Message
 
 logger = logging.getLogger("budgeted_tasks")
-
-#: Each is called once with the status of every task that ends, in the process that settles it.
-ending_observers: list[Callable[[Status], object]] = []
 
 
 def guarded(hook: Callable[..., object], *args: Any, **kwargs: Any) -> None:
@@ -51,16 +48,6 @@ def info_of(error: BaseException) -> ExceptionInfo:
         raise error
     except BaseException:
         return ExceptionInfo()
-
-
-def observe(record: Record, *, error: BaseException | None = None) -> None:
-    """Log an ending. An `error` that Celery's tracer did not log makes it an error."""
-    level = logging.INFO if error is None else logging.ERROR
-    if ending_observers or logger.isEnabledFor(level):
-        status = status_of(record)
-        logger.log(level, "%s[%s] %s", status.name, status.id, status.state, exc_info=error)
-        for observer in ending_observers:
-            guarded(observer, status)
 
 
 def call(
@@ -103,7 +90,7 @@ def call(
             and getattr(task, "send_events", True)
         ):
             guarded(_send_event, app, events, record, error)
-        observe(record, error=error if tells and not revoked else None)
+        logs.observe(record, error=error if tells and not revoked else None)
         if messages.is_budgeted(task):
             guarded(task.on_outcome, status_of(record))
 

@@ -4,6 +4,7 @@ Celery's own timers are fixed before a task starts, and cannot be moved for a fo
 they are left to the task's own limits, and the rungs here raise and kill as they do.
 """
 
+import inspect
 import logging
 import math
 import signal
@@ -158,6 +159,8 @@ class InProcess:
         self._raise_soft()
 
     def _on_call_or_return(self, frame: FrameType, event: str, _argument: object) -> None:
+        if frame.f_code.co_flags & inspect.CO_GENERATOR and event in ("call", "return"):
+            return  # Raised as a generator resumes or yields, it would skip its `finally`.
         if _may_interrupt(frame.f_back if event == "return" else frame):
             self._raise_soft()
 

@@ -5,6 +5,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._ledger.ledger import LedgerUnavailable, Record, ms, present
@@ -13,7 +14,7 @@ from .._ledger.status import report_of
 from .._scopes import clock
 from .._scopes.lineage import tag_of
 from .._scopes.scope import Run
-from . import header, hooks, ladder, messages, publishing
+from . import header, ladder, logs, messages, publishing
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -65,7 +66,7 @@ class Lease(Hold):
         #: Whether the ending waits in the presence's backlog, which then lets go of the lease.
         self.deferred = False
         self._on_force, self._reported = on_force, False
-        run.changed = self._changed
+        run.changed, run.flush = self._changed, self._flush
 
     def acquire(self) -> Record:
         """Ask to start. The verdict is "run" or "refuse", or else the message is dealt with."""
@@ -99,9 +100,9 @@ class Lease(Hold):
             "attempt": self.attempt,
             "owner": self.presence.id,
             "worker": self.message.get("hostname"),
-            "budget": ms(task.limits.budget),
-            "needs": ms(task.limits.needs) or None,
-            "learns": task.limits.learns or None,
+            "budget": ms(task.budget_limits.budget),
+            "needs": ms(task.budget_limits.needs) or None,
+            "learns": task.budget_limits.learns or None,
             "redelivers": task.acks_late or None,
             "resumable": task.resumable or None,
             "note": ladder.SHORTCOMINGS.get(self.briefing.pool),
@@ -140,7 +141,8 @@ class Lease(Hold):
     def _put_back(self) -> bool:
         """Return the message to the queue, so that this process is free for other work."""
         try:
-            publishing.send_again(self.binding, self.message, "verbatim", countdown=PATIENCE)
+            options = {"countdown": PATIENCE, "serializer": self.briefing.serializer}
+            publishing.send_again(self.binding, self.message, "verbatim", **options)
         except Exception:
             return False  # The broker is down too, so the message is safest here.
         logger.warning("%s goes back on the queue: the ledger's Redis is down", self.run.name)
@@ -149,11 +151,12 @@ class Lease(Hold):
     def confirm(self) -> None:
         """After a stall or an outage, learn whether this attempt still has a say."""
         fresh = clock.now() < self.renewed + 0.75 * self.binding.ledger.lease
-        if not (fresh and self.presence.listening.is_set()):
-            try:
-                self.presence.renew([self])
-            except LedgerUnavailable:
-                self.wait_for_shared_redis()
+        if fresh and self.presence.listening.is_set():
+            return None
+        with suppress(LedgerUnavailable):
+            if not self.binding.ledger.hangs:
+                return self.presence.renew([self])
+        self.wait_for_shared_redis()
 
     def wait_for_shared_redis(self) -> bool:
         """If Celery cannot send or store without the ledger's Redis, wait until that is back."""
@@ -169,16 +172,16 @@ class Lease(Hold):
     def finish(self, ending: Ending, *, settled: bool = False) -> Record | None:
         """Record the ending, now or when the ledger is back. Returns the record, if it was now and
         the attempt still had its lease."""
-        try:
-            return self._finish(ending, settled, self.presence.id)
-        except LedgerUnavailable:
-            self.deferred = True
+        with suppress(LedgerUnavailable):
+            if not self.binding.ledger.hangs:
+                return self._finish(ending, settled, self.presence.id)
+        self.deferred = True
 
         def late() -> None:
             record = self._finish(ending, settled, None)
             self.presence.holds.discard(self)
             if record and settled and "ended" in record:
-                hooks.observe(record)
+                logs.observe(record)
 
         self.presence.later(late)
         return None
@@ -212,6 +215,12 @@ class Lease(Hold):
         if not self.dirty:
             self.dirty = self._reported = True
             self.presence.wake(PAUSE)
+
+    def _flush(self) -> None:
+        self._changed()
+        if self.run.uncertain_shown is None and self.binding.ledger.answers():
+            with suppress(LedgerUnavailable):
+                self.presence.renew([self])
 
     def concerns(self, tag: str) -> bool:
         return messages.lies_in(self.message, self.sent.lineage, tag)

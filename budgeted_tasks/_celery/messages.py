@@ -5,7 +5,7 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
-from celery import Celery
+from celery import Celery, Task
 from celery.app.task import Context
 from celery.backends.rpc import RPCBackend
 from celery.utils.functional import maybe_list
@@ -19,6 +19,7 @@ from .workflow import Message, Step
 
 logger = logging.getLogger("budgeted_tasks")
 
+_TASK_MODULE = f"{__package__}.task"
 _ARGUMENTS = ("args", "kwargs", "argsrepr", "kwargsrepr")
 _LOCAL = ("properties", "hostname", "is_eager", "called_directly", "correlation_id")
 
@@ -33,6 +34,11 @@ def kind_of(app: Celery, name: str) -> str | None:
     if not is_budgeted(task):
         return None if task is None else "plain"
     return "resumable" if task.resumable else "budgeted"
+
+
+def has_hook(task: Any, name: str) -> bool:
+    """Whether a task has its own method of that name, rather than the one that does nothing."""
+    return getattr(getattr(task, name), "__module__", None) not in (Task.__module__, _TASK_MODULE)
 
 
 def stamp_tag(name: str, value: object) -> str:
@@ -132,7 +138,7 @@ def needs_arguments(task: Any, message: Message) -> bool:
         or message.get("errbacks")
         or (
             is_budgeted(task)
-            and (task.resumable or task.has_hook("on_failure") or task.has_hook("on_outcome"))
+            and (task.resumable or has_hook(task, "on_failure") or has_hook(task, "on_outcome"))
         )
     )
 
@@ -184,6 +190,8 @@ def recall(app: Celery, ledger: Ledger, record: Record) -> dict[str, Any]:
         return message
     try:
         message.update(_load(app, kept.message))
+        content_type = kept.message.split(maxsplit=2)[1].decode()
+        message["properties"] = {"serializer": serialization.registry.type_to_name[content_type]}
         if kept.body:
             holder = message["chain"][0]["options"] if message.get("chain") else message
             holder["chord"] = _load(app, kept.body)

@@ -256,6 +256,7 @@ def send_again(binding: Binding, message: Message, how: str, **options: Any) -> 
     request = messages.context({**message, "headers": None})
     custom = {name: value for name, value in (request.headers or {}).items() if value is not None}
     task = binding.app.tasks.get(message["task"]) or binding.app.tasks[UNLOCK]
+    options.setdefault("serializer", (request.properties or {}).get("serializer"))
     signature = task.signature_from_request(request, headers=custom, **options)
     given = {key: value for key, value in signature.options.items() if value is not None}
     given.update(ignore_result=message.get("ignore_result"), add_to_parent=False)

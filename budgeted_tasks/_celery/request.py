@@ -86,7 +86,7 @@ class BudgetedRequest(Request):
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         super().on_accepted(pid, time_accepted)
-        prefork, limits = self.pool_kind == "prefork", self.task.limits
+        prefork, limits = self.pool_kind == "prefork", self.task.budget_limits
         # billiard can report the result before the acceptance.
         if (prefork or self.task.resumable) and not self._over:
             shared, own = header.deadlines(self.request_dict.get(header.NAME))
@@ -140,7 +140,7 @@ class BudgetedRequest(Request):
         if isinstance(error, TimeLimitExceeded):
             ending = ladder.own_hard_limit(name, error.args[0])
         if not ending:
-            logger.error("The process that ran %s died: %r", name, error)
+            logger.warning("The process that ran %s died: %r", name, error)
         lost = not ending and isinstance(error, WorkerLostError | Terminated | SystemExit)
         shutdown = private.was_cancelled(self) or worker_state.should_terminate is not None
         redelivers = lost and task.acks_late and bool(task.reject_on_worker_lost or shutdown)

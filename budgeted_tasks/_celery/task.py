@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, ClassVar, NamedTuple, cast
 
@@ -11,7 +12,7 @@ from celery.exceptions import ImproperlyConfigured, TaskPredicate
 from kombu.utils.imports import symbol_by_name
 
 from .._ledger.status import Status
-from .._resuming.journal import Journal
+from .._resuming.journal import Journal, NeedsReview
 from .._scopes import blocks, clock, values
 from .._scopes.scope import (
     DEFAULT_GRACE,
@@ -23,13 +24,17 @@ from .._scopes.scope import (
     current,
 )
 from .._scopes.values import Duration
-from . import header, private, sender
+from . import endings, header, private, sender
 from .attempt import Attempt
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
 from .request import BudgetedRequest, pool_name
 from .settling import NO_FALLBACK
 
 OPTIONS = ("budget", "grace", "needs", "fallback", "resumable")
+
+
+#: By task id: the progress of the eager task that is running here, which its retries share.
+_eager_journals: ContextVar[dict[str, Journal]] = ContextVar("budgeted_tasks.journals")
 
 
 class Limits(NamedTuple):
@@ -82,7 +87,7 @@ class BudgetedTask(Task):
     resumable: bool = False
 
     is_budgeted: ClassVar[bool] = True
-    limits: ClassVar[Limits]
+    budget_limits: ClassVar[Limits]
 
     def on_outcome(self, status: Status) -> None:
         """Called in a worker when the task has ended, for any reason.
@@ -90,17 +95,14 @@ class BudgetedTask(Task):
         It runs once, or again if its process dies first. Tasks sent from here inherit nothing.
         """
 
-    def has_hook(self, name: str) -> bool:
-        return getattr(getattr(self, name), "__func__", None) is not getattr(BudgetedTask, name)
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls.limits = Limits.of(cls)
+        cls.budget_limits = Limits.of(cls)
 
     @classmethod
     def bind(cls, app: Celery) -> Any:
         bound = super().bind(app)
-        cls.limits = Limits.of(cls)  # `task_annotations` may have changed the options.
+        cls.budget_limits = Limits.of(cls)  # `task_annotations` may have changed the options.
         if not hasattr(vars(cls).get("__call__"), "is_bounded"):
             cls.__call__ = _bounded(cls, vars(cls).get("__call__"))
         return bound
@@ -116,7 +118,8 @@ class BudgetedTask(Task):
         deadline = min(asked.deadline, passed_on.lineage.deadline, blocks.inherited().deadline)
         # Celery runs an eager retry through here again, with these headers.
         own = min(
-            passed_on.own if options.get("retries") else math.inf, clock.unix() + self.limits.budget
+            passed_on.own if options.get("retries") else math.inf,
+            clock.unix() + self.budget_limits.budget,
         )
         if min(deadline, own) != math.inf:
             lineage = header.nameless(deadline)
@@ -124,7 +127,12 @@ class BudgetedTask(Task):
                 **(headers or {}),
                 header.NAME: header.encode(header.Header(lineage, own=own)),
             }
-        return super().apply(*args, headers=headers, **options)
+        token = None if options.get("retries") else _eager_journals.set({})
+        try:
+            return super().apply(*args, headers=headers, **options)
+        finally:
+            if token:
+                _eager_journals.reset(token)
 
     def start_strategy(self, app: Celery, consumer: Any, **kwargs: Any) -> Any:
         own = symbol_by_name(cast(Any, type(self)).Request)
@@ -175,7 +183,7 @@ def _bounded(cls: Any, own_call: Callable[..., Any] | None) -> Callable[..., Any
 
 def _call_here(task: BudgetedTask, body: Callable[[], Any]) -> Any:
     """A direct or eager call: like a block, with no record."""
-    request, outer, limits = task.request, current.get(), task.limits
+    request, outer, limits = task.request, current.get(), task.budget_limits
     limit, title, lineage = clock.now() + limits.budget, budget_title(limits.budget), None
     raw = (request.headers or {}).get(header.NAME) if request.is_eager else None
     shared = math.inf
@@ -188,7 +196,11 @@ def _call_here(task: BudgetedTask, body: Callable[[], Any]) -> Any:
     run = outer.run if outer else Run(task.name, limits.grace_in(installed(task.app)))
     journal = run.journal
     if not journal or request.is_eager:
-        run.journal = Journal(request.id or str(uuid.uuid4()), lambda: binding_of(task.app).ledger)
+        new = Journal(request.id or str(uuid.uuid4()), lambda: binding_of(task.app).ledger)
+        run.journal = (
+            _eager_journals.get({}).setdefault(new.task_id, new) if request.is_eager else new
+        )
+        run.journal.new_attempt()
     try:
         with Scope(outer or run, limit, title, lineage=lineage) as scope:
             scope.check()
@@ -199,6 +211,8 @@ def _call_here(task: BudgetedTask, body: Callable[[], Any]) -> Any:
             result = body()
             if scope.interrupted:
                 raise scope.interrupted  # As in a worker, swallowing a stop does not undo it.
+            if run.journal is not journal and run.journal.doubts:
+                raise NeedsReview(endings.in_doubt(task.name, sorted(run.journal.doubts)))
             return result
     except Stopped as stopped:
         # As from a worker, the sender of an eager task finds the shared deadline in its result.

@@ -11,7 +11,14 @@ from celery import bootsteps, signals
 from celery.exceptions import ImproperlyConfigured
 
 from .._ledger.ledger import LedgerUnavailable
-from . import cancelling, messages, plain, private, sender
+from . import (
+    cancelling,
+    inspecting,  # noqa: F401 (registers its command)
+    messages,
+    plain,
+    private,
+    sender,
+)
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
 from .ladder import Watch
 from .reaper import Reaper

@@ -96,12 +96,14 @@ class Ledger:
         self._timed_out_at = -math.inf
         return answer
 
-    def answers(self) -> bool:
-        """Whether a call that can be skipped is worth making: not if one has just timed out.
+    @property
+    def hangs(self) -> bool:
+        """Whether a call has just timed out, so that one that can wait had better."""
+        return clock.now() < self._timed_out_at + 2 * TIMEOUT
 
-        The first time, this also learns the offset from Redis's clock.
-        """
-        if clock.now() < self._timed_out_at + 2 * TIMEOUT:
+    def answers(self) -> bool:
+        """Whether a call is worth making. The first time, this learns Redis's clock."""
+        if self.hangs:
             return False
         if not self._clock_checked:
             with suppress(LedgerUnavailable):
@@ -112,20 +114,17 @@ class Ledger:
         records: list[Record] = self.run("read", tags=tags).get("records", [])
         return records
 
-    def scan(self, index: str) -> Iterator[list[Record]]:
-        """The records in an index, newest first, page by page."""
-        page: Record = {"more": True}
-        while page["more"]:
-            page = self.run(
-                "read", index=index, before=page.get("before"), skip=page.get("skip"), count=100
-            )
-            yield page.get("records", [])
-
-    def smallest(self, indexes: Sequence[str]) -> str:
+    def scan(self, indexes: Sequence[str]) -> Iterator[list[Record]]:
+        """The records that are in all these indexes, newest first, page by page."""
         pipeline = self.client.pipeline(transaction=False)
         for index in indexes:
             pipeline.zcard(f"{self.prefix}i:{index}")
-        return min(zip(self._ask(pipeline.execute), indexes, strict=True))[1]
+        sizes = sorted(zip(self._ask(pipeline.execute), indexes, strict=True))
+        smallest, *others = (index for _, index in sizes)
+        page: Record = {"more": True}
+        while page["more"]:
+            page = self.run("read", index=smallest, also=others or None, after=page.get("last"))
+            yield page.get("records", [])
 
     def kept(self, record: Record) -> Kept | None:
         if not record.get("kept"):
@@ -135,9 +134,6 @@ class Ledger:
         pipeline.hget(f"{self.prefix}b:{record.get('body')}", "data")
         message, body = self._ask(pipeline.execute)
         return Kept(message, body or b"") if message else None
-
-    def forget_progress(self, tag: str) -> None:
-        self._ask(self.client.delete, f"{self.prefix}j:{tag}")
 
     def announce(self, kinds: Mapping[str, str]) -> str:
         """Say which of a worker's tasks are "plain", "budgeted" and "resumable", for senders that

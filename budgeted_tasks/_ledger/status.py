@@ -84,6 +84,7 @@ class Status:
     error: str | None = None
     forced: bool = False
     cancelled_by: str | None = None
+    cancelled_at: datetime | None = None
     note: str | None = None
     deadline: datetime | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -126,7 +127,7 @@ def report_of(run: Run) -> str:
         stage=run.stage,
         stages=stages or None,
         progress=run.progress,
-        uncertain=run.uncertain[:MAX_UNCERTAIN] or None,
+        uncertain=run.uncertain[: run.uncertain_shown][:MAX_UNCERTAIN] or None,
         call=run.failed_call,
     )
     return json.dumps(report, separators=(",", ":"), default=float)
@@ -195,6 +196,7 @@ def status_of(record: Record) -> Status:
         error=record.get("error"),
         forced=record.get("forced", False),
         cancelled_by=record.get("by") or flag.get("by"),
+        cancelled_at=_time(record.get("asked") or flag.get("at")),
         note=note,
         deadline=_time(deadline),
         labels=record.get("labels", {}),

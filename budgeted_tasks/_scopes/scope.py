@@ -89,9 +89,13 @@ class Run:
         self.progress: tuple[float, float | None] | None = None
         #: Writes whose outcome is in doubt, each in a few words that hold no secret.
         self.uncertain: list[str] = []
+        #: While an effect is under way: how many came before it. Its key stands for the rest.
+        self.uncertain_shown: int | None = None
         #: The trace of the last HTTP call that failed, as plain JSON values.
         self.failed_call: dict[str, Any] | None = None
         self.changed: Callable[[], object] = lambda: None
+        #: Like `changed`, but writes at once, for what must outlive a kill in the next moment.
+        self.flush: Callable[[], object] = lambda: None
 
     def request_stop(self, cause: Cause, reason: str = "") -> None:
         """Stop the whole run at its next safe point. The first cause wins, but a requeue is no
@@ -211,7 +215,10 @@ class Scope:
             and self.interrupted.cause == "deadline"
             and not self._outer_interrupted()
         ):
-            raise DeadlineExceeded(self.interrupted.reason) from error
+            exceeded = DeadlineExceeded(self.interrupted.reason)
+            if hasattr(error, "trace"):  # Of the HTTP call that was cut short.
+                vars(exceeded)["trace"] = error.trace
+            raise exceeded from error
 
     def _outer_interrupted(self) -> bool:
         outer = self.parent

@@ -12,6 +12,8 @@ from uuid import UUID
 
 import pytimeparse2
 
+from . import clock
+
 Duration = float | timedelta | str
 
 MAX_DURATION = 3650 * 86400
@@ -49,6 +51,8 @@ def instant(value: object, option: str) -> float:
     if value is None:
         return math.inf
     if isinstance(value, datetime) and value.utcoffset() is not None:
+        if value.timestamp() > clock.unix() + MAX_DURATION:
+            raise ValueError(f"{option} may be at most ten years away, or None; got {value}")
         return value.timestamp()
     got = f"the naive datetime {value}" if isinstance(value, datetime) else reprlib.repr(value)
     raise ValueError(

@@ -5,8 +5,10 @@ import itertools
 import logging
 import math
 import os
+import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from . import clock
 
@@ -57,17 +59,17 @@ class _Watchdog:
         self._heap: list[tuple[float, int, Alarm]] = []
         self._order = itertools.count()
         self._tidy_at = 64
-        self._changed: threading.Event | None = None
+        # Unlike an event, it has no lock that an exception from a signal could leave held.
+        self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._started = False
 
     def add(self, when: float, alarm: Alarm) -> None:
         with self.lock:
-            if self._changed is None:
-                self._changed = threading.Event()
-                threading.Thread(
-                    target=self._watch, args=(self._changed,), name="budget-watchdog", daemon=True
-                ).start()
+            if not self._started:
+                threading.Thread(target=self._watch, name="budget-watchdog", daemon=True).start()
+                self._started = True
             if not self._heap or when < self._heap[0][0]:
-                self._changed.set()
+                self._changes.put(None)
             if len(self._heap) >= self._tidy_at:
                 self._heap = sorted(entry for entry in self._heap if not entry[2]._spent)
                 self._tidy_at = 64 + 2 * len(self._heap)
@@ -86,12 +88,11 @@ class _Watchdog:
                     alarm._thread.start()
             return self._heap[0][0] if self._heap else math.inf
 
-    def _watch(self, changed: threading.Event) -> None:
+    def _watch(self) -> None:
         while True:
-            with self.lock:
-                changed.clear()
-                pause = self.ring_due() - clock.now()
-            changed.wait(min(pause, 3600))
+            pause = self.ring_due() - clock.now()
+            with suppress(queue.Empty):
+                self._changes.get(timeout=max(0.0, min(pause, 3600)))
 
 
 def ring_due() -> None:

@@ -15,6 +15,7 @@ FRAMES = st.builds(
     st.sampled_from("bcgs"),
     st.uuids().map(str).map(tag_of),
     st.just(math.inf) | st.floats(1e9, 4e9),
+    st.just(math.inf),
 )
 LINEAGES = st.builds(
     Lineage,

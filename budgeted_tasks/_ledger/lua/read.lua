@@ -1,16 +1,31 @@
 -- Read records for their statuses: those of the given tags, or one page of an index.
--- args: tags; or index, before (a time), skip (entries already seen at that time), count.
--- Reply: records, with `flag`, `doubts` and `abandoned` added; for an index also where to go on.
+-- args: tags; or index, also (indexes that must hold them too), after (the last page's `last`).
+-- Reply: records, with `flag`, `doubts` and `abandoned` added; for an index, last and more.
+local PAGE, SPAN = 100, 1000
 local pulse = get(PREFIX .. 'pulse')
 local unwatched = not pulse or now - pulse.at > LEASE / 3 or now < pulse.calm
-local found, tags, before, skip = {}, args.tags or {}, args.before, args.skip or 0
+local found, tags, last, more = {}, args.tags or {}, args.after, false
 
 if args.index then
-  local page = call('ZREVRANGEBYSCORE', PREFIX .. 'i:' .. args.index, before or '+inf', '-inf',
-                    'WITHSCORES', 'LIMIT', skip, args.count)
+  local key, span, first = PREFIX .. 'i:' .. args.index, args.also and SPAN or PAGE, 0
+  if last then
+    -- The last entry may have left the index since. Standing in for it gives its rank.
+    local gone = call('ZADD', key, 'NX', last.created, last.tag) == 1
+    first = call('ZREVRANK', key, last.tag) + (gone and 0 or 1)
+    if gone then call('ZREM', key, last.tag) end
+  end
+  local page = call('ZREVRANGE', key, first, first + span - 1, 'WITHSCORES')
+  more = #page == 2 * span
   for i = 1, #page, 2 do
-    local created = tonumber(page[i + 1])
-    tags[#tags + 1], skip, before = page[i], created == before and skip + 1 or 1, created
+    local wanted = true
+    for _, other in ipairs(args.also or {}) do
+      wanted = wanted and call('ZSCORE', PREFIX .. 'i:' .. other, page[i])
+    end
+    tags[#tags + 1], last = wanted and page[i] or nil, {tag = page[i], created = page[i + 1]}
+    if #tags == PAGE then
+      more = true
+      break
+    end
   end
 end
 
@@ -28,5 +43,4 @@ for _, tag in ipairs(tags) do
     end
   end
 end
-return reply({records = found[1] and found or nil, before = before, skip = skip,
-              more = #tags == args.count})
+return reply({records = found[1] and found or nil, last = last, more = more})

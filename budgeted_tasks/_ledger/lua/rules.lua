@@ -32,7 +32,8 @@ local function decide(rec, ending, owner)
   rec.undelivered = rec.state == 'queued' and not rec.unsent or nil
   rec.state, rec.ended, rec.unsettled = ending.state, now, true
   rec.reason, rec.by, rec.error, rec.forced = ending.reason, ending.by, ending.error, ending.forced
-  rec.cause = ending.cause
+  local flag = ending.state == 'cancelled' and flag_of(rec)
+  rec.cause, rec.asked = ending.cause, flag and flag.at or nil
   rec.resend, rec.parked, rec.doom, rec.drain, rec.deaths, rec.ran = nil, nil, nil, nil, nil, nil
   hold(rec, owner)
 end

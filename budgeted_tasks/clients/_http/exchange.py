@@ -152,7 +152,7 @@ class Exchange:
                     return
                 keyed.add((self._key, self.trace.request))
             run.uncertain.append(self.trace.request)
-            run.changed()
+            run.flush()
 
     def receiving(self) -> None:
         """Bytes have arrived."""
