@@ -1,8 +1,0 @@
-"""`celery -A proj budget`."""
-
-import click
-
-
-@click.group()
-def budget() -> None:
-    """Look at, cancel and resume budgeted tasks."""

@@ -1,0 +1,148 @@
+"""`celery -A proj budget`.
+
+Celery imports this for every one of its commands, workers included. So each command imports the
+module that does its work, and with it Rich, only when it runs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+from celery import Celery
+from celery.bin.base import handle_preload_options
+
+from .options import Command, Filter, duration, filters, pass_app, states
+
+
+@click.group()
+@click.pass_context
+@handle_preload_options  # type: ignore[untyped-decorator]
+def budget(context: click.Context, /, **_preload: object) -> None:
+    """Look at, cancel and resume budgeted tasks."""
+
+
+budget.command_class = Command
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def limit(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--limit",
+        type=click.IntRange(min=0),
+        default=default,
+        metavar="N",
+        help=f"Only the newest N tasks; 0 for all. Default: {default}.",
+    )
+
+
+@budget.command()
+@states
+@filters
+@limit(50)
+@as_json
+@click.option("-q", "--quiet", is_flag=True, help="Print only ids, as `cancel` reads them.")
+@pass_app
+def ls(app: Celery, states: list[str], wanted: Filter, **how: Any) -> None:
+    """List tasks, newest first."""
+    from . import listing
+
+    listing.ls(app, wanted, states, **how)
+
+
+@budget.command()
+@click.argument("id")
+@as_json
+@pass_app
+def show(app: Celery, id: str, as_json: bool) -> None:
+    """Tell all about a task, a group or a block."""
+    from . import ids, showing
+
+    showing.show(app, ids.known(app, id), as_json)
+
+
+@budget.command()
+@click.argument("id", required=False)
+@filters
+@pass_app
+def watch(app: Celery, id: str | None, wanted: Filter) -> None:
+    """Follow all live tasks, or one until it ends."""
+    from . import ids, watching
+
+    if id is not None and wanted:
+        raise click.UsageError("Give an id, or --name and --label, but not both")
+    watching.watch(app, None if id is None else ids.known(app, id), wanted)
+
+
+@budget.command()
+@click.argument("given", metavar="[ID]...", nargs=-1)
+@filters
+@click.option("--reason", help="Why, for the status and the caller's exception.")
+@click.option("--force", is_flag=True, help="Follow up with Celery's soft and hard limits.")
+@click.option("--wait", type=duration, help="Wait this long, in all, for the tasks to end.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before a cancel by name or label.")
+@pass_app
+def cancel(app: Celery, given: tuple[str, ...], wanted: Filter, yes: bool, **how: Any) -> None:
+    """Cancel tasks by id, name or label.
+
+    Each task's chain and subtasks are cancelled with it. With no ID, or with -, ids are read from
+    standard input.
+    """
+    from . import cancelling, ids
+
+    if given and wanted:
+        raise click.UsageError("Give ids, or --name and --label, but not both")
+    targets = cancelling.confirmed(app, wanted, yes) if wanted else ids.gather(app, given)
+    cancelling.cancel(app, targets, **how)
+
+
+@budget.command()
+@click.argument("id")
+@click.option("--budget", type=duration, help="A new shared deadline, counted from now.")
+@click.option("--fresh", is_flag=True, help="Drop its cursors and steps. Effects are kept.")
+@pass_app
+def resume(app: Celery, id: str, **how: Any) -> None:
+    """Send a stopped resumable task again."""
+    from . import ids, resuming
+
+    resuming.resume(app, ids.known(app, id), **how)
+
+
+@budget.command()
+@click.argument("id")
+@click.argument("key")
+@click.option("--happened", is_flag=True, help="It took place, so it is not done again.")
+@click.option("--result", help="It took place, with this result: JSON, or else plain text.")
+@click.option("--absent", is_flag=True, help="It did not take place, so it is done again.")
+@click.option("--by", help="Who decided. Default: user@host.")
+@pass_app
+def resolve(app: Celery, id: str, key: str, happened: bool, absent: bool, **how: Any) -> None:
+    """Say whether an effect in doubt took place."""
+    from . import ids, resuming
+
+    if absent == (happened or how["result"] is not None):
+        raise click.UsageError("Say what you found: either --happened or --result, or --absent")
+    resuming.resolve(app, ids.known(app, id), key, absent=absent, **how)
+
+
+@budget.command()
+@filters
+@limit(10_000)
+@as_json
+@pass_app
+def stats(app: Celery, wanted: Filter, **how: Any) -> None:
+    """Compare run times with budgets."""
+    from . import statistics
+
+    statistics.stats(app, wanted, **how)
+
+
+@budget.command()
+@click.option("--timeout", type=duration, default="2s", help="For workers' replies. Default: 2s.")
+@click.option("--consumer-timeout", type=duration, help="RabbitMQ's, if it is not 30 minutes.")
+@pass_app
+def doctor(app: Celery, **how: Any) -> None:
+    """Audit the limits of tasks, broker, Redis and workers."""
+    from . import examining
+
+    examining.doctor(app, **how)
