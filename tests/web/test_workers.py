@@ -13,7 +13,7 @@ import budgeted_tasks as bt
 from budgeted_tasks import web
 from budgeted_tasks.clients.httpx import Client
 from tests.clients.http.servers import Server
-from tests.harness import Stack, wait_until
+from tests.harness import Stack
 from tests.web.servers import serve_asgi, serve_wsgi
 from tests.web.tasks import call
 
@@ -96,6 +96,6 @@ def test_b_stops_when_the_deadline_of_the_task_that_called_a_passes(stack):
 def test_a_write_is_still_in_doubt_after_its_process_is_killed(stack, server):
     result = call.delay("requests", "POST", f"{server.url}/first_byte")
     pid = stack.saw(result, "calling")["pid"]
-    wait_until(lambda: bt.status(result.id).uncertain)
+    assert server.arrived.wait(30)
     os.kill(pid, signal.SIGKILL)
     assert list(stack.reaches(result, "unknown").uncertain) == [f"POST {server.host}/first_byte"]
