@@ -1,6 +1,5 @@
 """Wires the library into an app."""
 
-import uuid
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,8 +8,6 @@ from celery.app.amqp import AMQP
 from celery.utils.serialization import strtobool
 from kombu.utils.imports import symbol_by_name
 
-from .._resuming import calls as resuming
-from .._resuming.journal import Journal
 from .._scopes import blocks
 from . import logs, on_commit, private, publishing, sender, worker
 from .binding import ATTRIBUTE, Binding, binding_of, installed
@@ -19,7 +16,6 @@ from .task import BudgetedTask
 
 blocks.sender_lineage = sender.lineage_here
 blocks.stage_observers.append(logs.around_stage)
-resuming.journal_outside_tasks = lambda: Journal(str(uuid.uuid4()), lambda: binding_of(None).ledger)
 
 
 class _PublishingAMQP(AMQP):

@@ -1,0 +1,17 @@
+import json
+import os
+
+_stack = json.loads(os.environ["TEST_APP_CONFIG"])
+
+SECRET_KEY = "test"
+INSTALLED_APPS = ["django_celery_beat", "django_celery_results", "tests.adoption.shop"]
+DATABASES = {"default": {**json.loads(os.environ["SHOP_DATABASE"]), "CONN_MAX_AGE": None}}
+
+CELERY_BROKER_URL = _stack["broker_url"]
+CELERY_RESULT_BACKEND = "django-db"
+CELERY_RESULT_EXTENDED = True
+CELERY_TASK_DEFAULT_QUEUE = _stack["task_default_queue"]
+CELERY_WORKER_PREFETCH_MULTIPLIER = 1
+CELERY_TEST_FOLDER = _stack["test_folder"]
+CELERY_BUDGET_GRACE = os.environ["SHOP_GRACE"]
+CELERY_BUDGET_KEY_PREFIX = "shop:"
