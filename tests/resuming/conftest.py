@@ -1,0 +1,19 @@
+import pytest
+
+from tests.harness import Stack
+from tests.resuming.tasks import MODULE
+
+
+@pytest.fixture(scope="session")
+def resuming_stack():
+    with Stack(MODULE) as stack:
+        stack.worker(concurrency=3)
+        yield stack
+
+
+@pytest.fixture
+def stack(resuming_stack):
+    """One prefork worker that these tests share. They may kill its children."""
+    resuming_stack.app.set_current()
+    resuming_stack.app.set_default()
+    return resuming_stack

@@ -1,0 +1,66 @@
+"""HTTP writes inside an effect."""
+
+import os
+import signal
+
+import pytest
+
+import budgeted_tasks as bt
+from tests.clients.http import servers
+from tests.harness import wait_until
+from tests.resuming.tasks import post
+
+both = pytest.mark.parametrize("library", ["requests", "httpx"])
+
+
+@pytest.fixture
+def server():
+    with servers.Server() as server:
+        yield server
+
+
+@pytest.fixture
+def refusing():
+    with servers.refusing() as url:
+        yield url
+
+
+@both
+@pytest.mark.parametrize("rejects", [False, True])
+def test_a_write_with_no_reply_leaves_the_effect_in_doubt(stack, server, library, rejects):
+    result = post.delay(library, [f"POST http://{server.host}/hang_up"], rejects=rejects)
+    assert stack.reaches(result, "failed").uncertain == ("order-1",)
+    with pytest.raises(bt.NeedsReview):
+        bt.resume(result.id).get(timeout=30)
+    bt.resolve(result.id, "order-1", "seen")
+    assert (bt.status(result.id).uncertain, len(server.seen)) == ((), 1)
+
+
+@both
+def test_a_write_that_was_never_sent_leaves_no_doubt(stack, refusing, library):
+    result = post.delay(library, [f"POST {refusing}"])
+    assert stack.reaches(result, "failed").uncertain == ()
+    assert bt.resume(result.id).get(timeout=30) == "sent"
+
+
+@both
+def test_an_unsent_request_does_not_clear_what_came_before_it(stack, server, refusing, library):
+    for requests in ([f"POST http://{server.host}/ok", f"POST {refusing}"], [f"GET {refusing}"]):
+        assert stack.reaches(post.delay(library, requests), "failed").uncertain == ("order-1",)
+
+
+@both
+def test_a_write_that_verify_has_settled_is_no_longer_uncertain(stack, server, library):
+    result = post.delay(library, [f"POST http://{server.host}/hang_up"], "found")
+    assert result.get(timeout=30) == "ch_found"
+    assert stack.settled(result).uncertain == ()
+
+
+def test_a_write_cut_off_by_a_kill_is_no_longer_uncertain_after_review(stack, server):
+    result = post.delay("requests", [f"POST http://{server.host}/first_byte"])
+    wait_until(lambda: server.seen and bt.status(result.id).last_safe_point_at)
+    assert bt.status(result.id).uncertain == ("order-1",)
+    os.kill(stack.saw(result, "do")["pid"], signal.SIGKILL)
+    assert stack.reaches(result, "needs_review").uncertain == ("order-1",)
+    bt.resolve(result.id, "order-1", bt.ABSENT)
+    assert bt.status(result.id).uncertain == ()
