@@ -1,0 +1,330 @@
+"""Runs an app's messages in the test's own thread, as a worker would."""
+
+# mypy: allow-untyped-calls
+
+import heapq
+import itertools
+import math
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any, Self
+from unittest import mock
+
+import celery
+import pytest
+from celery import signals
+from celery.app.trace import build_tracer
+from celery.backends.cache import CacheBackend
+from celery.exceptions import Reject
+from celery.worker.request import Request
+from kombu import pools, serialization
+from kombu.connection import Connection
+from kombu.message import Message
+from kombu.utils.functional import LRUCache
+
+from .._celery import cancelling, messages, plain, private, reaper, sender
+from .._celery.binding import binding_of
+from .._celery.calls import status
+from .._celery.endings import Ending
+from .._celery.lease import BRIEFING, Briefing
+from .._celery.settings import Server
+from .._ledger.ledger import BATCH, Record
+from .._scopes import blocks, clock
+from .._scopes.lineage import tag_of
+from ._clock import FakeClock
+from ._doubles import Broker, FakeLedger, StillPresence
+from ._points import Action, Crash, Plan, Point, Points
+
+_WORKER = "kit@test"
+
+
+class Kit:
+    """Inside its `with` block, the app sends to a queue in memory, and `run` works that off.
+
+    `bt.cancel`, `bt.status`, `bt.resume` and results work as in production.
+    """
+
+    __module__ = "budgeted_tasks.testing"
+
+    def __init__(self, app: Any = None, *, clock: FakeClock | None = None) -> None:
+        self._binding = binding_of(app)
+        self.app = self._binding.app
+        self.clock, self._own_clock = clock or FakeClock(), clock is None
+        #: Messages by the time when they are due, then in the order in which they were sent.
+        self._queue: list[tuple[float, int, dict[str, Any]]] = []
+        self._order = itertools.count()
+        self._points = Points(None, self._act)
+        #: The id of the task that is running, and whether its process has been killed.
+        self._running: str | None = None
+        self._dead = False
+        self._entered = False
+        self._refusal: Exception | None = None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as exits:
+            if self._own_clock:
+                exits.enter_context(self.clock)
+            self._take_over_app(exits)
+            self._take_over_ledger(exits)
+            exits.enter_context(mock.patch.object(Broker, "deliver", self._enqueue, create=True))
+            exits.enter_context(mock.patch.object(self, "_entered", True))
+            self._exits = exits.pop_all()
+        self._reset()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._exits.close()
+
+    def _take_over_app(self, exits: ExitStack) -> None:
+        app, conf = self.app, self.app.conf
+        self._backend = CacheBackend(app=app, backend="memory")
+        plain.adapt_backend(self._binding, self._backend)
+        if celery.VERSION < (5, 7):
+            signals.task_prerun.connect(sender.note_next_steps)
+
+        def connect(*_args: Any, **_options: Any) -> Any:
+            return Connection(transport=Broker)
+
+        # A subclass, since settings would lose to environment variables and to what is cached.
+        replaced = {
+            "backend": self._backend,
+            "pool": pools.connections[connect()],
+            "connection_for_read": connect,
+            "connection_for_write": connect,
+            "now": lambda app: self.clock.now().astimezone(app.timezone),
+        }
+        exits.callback(setattr, app, "__class__", type(app))
+        app.__class__ = type(type(app).__name__, (type(app),), replaced)
+        for part in ("amqp", "control", "events"):  # Each keeps connections, so it is made anew.
+            exits.callback(_put_back, vars(app), part, vars(app).pop(part, None))
+        # Under a namespace, as with Django, the prefixed name comes first.
+        for name in ("task_always_eager", f"{app.namespace}_TASK_ALWAYS_EAGER"):
+            exits.callback(_put_back, conf.changes, name, conf.changes.get(name))
+            conf.changes[name] = False
+        exits.callback(celery.current_app.set_current)
+        app.set_current()
+
+    def _take_over_ledger(self, exits: ExitStack) -> None:
+        settings = self._binding.settings
+        self._ledger = ledger = FakeLedger(
+            self.clock,
+            self._ledger_call,
+            prefix="budget:",
+            lease=settings.lease,
+            retention=settings.retention,
+        )
+        self._presence = StillPresence(ledger)
+        # With no subscription, each attempt asks the ledger before it ends: a killed one cannot.
+        self._presence.listening.clear()
+        server = Server(ledger.client, ledger.prefix, shared=False)
+        exits.enter_context(
+            mock.patch.dict(
+                vars(self._binding), server=server, ledger=ledger, _presence=self._presence
+            )
+        )
+
+    def _reset(self) -> None:
+        self._queue.clear()
+        self._ledger.client.flushall()
+        self._backend.client.cache = LRUCache()
+
+    def run(
+        self,
+        *,
+        cancel_at: int | str | None = None,
+        expire_at: int | str | None = None,
+        crash_at: int | str | None = None,
+    ) -> None:
+        """Run what has been sent, and all that follows from it. The clock jumps to countdowns.
+
+        An option names the nth safe point of this call, from 1, or the entry of a stage. There the
+        running task is cancelled, its earliest limit runs out, or its process is killed. Raises
+        `AssertionError` if that point never comes.
+        """
+        given: dict[Action, int | str | None] = {
+            "cancel": cancel_at,
+            "expire": expire_at,
+            "crash": crash_at,
+        }
+        asked = [(action, target) for action, target in given.items() if target is not None]
+        if not asked:
+            self._run(None)
+            return
+        if len(asked) > 1:
+            raise ValueError("Give only one of cancel_at, expire_at and crash_at")
+        action, target = asked[0]
+        if not isinstance(target, str) and (type(target) is not int or target < 1):
+            raise ValueError(
+                f"{action}_at takes a safe point's number, from 1, or a stage's name; "
+                f"got {target!r}"
+            )
+        points = self._run(Plan(action, lambda point: point.target == target))
+        if points.plan:
+            stages = {point.target for point in points.passed if isinstance(point.target, str)}
+            raise AssertionError(
+                f"{action}_at={target!r} was never reached. The run passed {points.safe_points} "
+                f"safe points, and entered the stages {sorted(stages)}"
+            )
+
+    def crash_everywhere(
+        self,
+        task: Any,
+        check: Callable[[Any], object],
+        *,
+        setup: Callable[[], object] | None = None,
+    ) -> list[str]:
+        """Run a task or a signature undisturbed, then once more for each point that it passed,
+        killing its process there and letting it go on.
+
+        Each run has an empty ledger. `setup()` comes before it, and `check(result)` after it. If
+        that raises or returns `False`, an `AssertionError` names the point. Returns the points.
+        """
+        if not hasattr(task, "apply_async") or not callable(check):
+            raise TypeError(
+                "crash_everywhere takes a task or a signature, such as bill.s('2030-01'), and a "
+                "function of its result"
+            )
+
+        def trial(plan: Plan | None, what: str) -> Points:
+            self._reset()
+            if setup:
+                setup()
+            result = task.apply_async()
+            points = self._run(plan)
+            if points.plan:
+                raise AssertionError(
+                    f"The task took another course, so there was no {what}. Give a setup function "
+                    "that puts back all that the task changes"
+                )
+            found = status(result.id, app=self.app)
+            if plan and found and found.state == "unknown":
+                # Nothing resumes it, so do what a person would.
+                result = task.apply_async()
+                self._run(None)
+            try:
+                if check(result) is False:
+                    raise AssertionError("it returned False")
+            except (Exception, pytest.fail.Exception) as error:
+                raise AssertionError(f"The check failed after {what}: {error}") from error
+            return points
+
+        passed = trial(None, "a run with no crash").passed
+        if not passed:
+            raise AssertionError("There is nowhere to crash: no budgeted task ran")
+        for point in passed:
+            trial(Plan("crash", partial(_same_place, point)), f"a crash {point.text}")
+        return [point.text for point in passed]
+
+    def _run(self, plan: Plan | None) -> Points:
+        if not self._entered or self._running:
+            raise RuntimeError("Call the kit inside its `with` block, and not from a task")
+        self._points = points = Points(plan, self._act)
+        kinds = {name: messages.kind_of(self.app, name) or "plain" for name in self.app.tasks}
+        names = self._ledger.announce(kinds)
+        self._refusal = None
+        with mock.patch.object(blocks, "stage_observers", [*blocks.stage_observers, points.stage]):
+            while self._reap(names) or self._queue:
+                if self._queue:
+                    due, _, message = heapq.heappop(self._queue)
+                    self.clock.advance(max(0.0, due - clock.unix()))
+                    self._work(message)
+        if self._refusal:
+            raise self._refusal
+        return points
+
+    def _reap(self, names: str) -> bool:
+        reply = self._ledger.run("reap", owner=self._presence.id, names=names, batch=BATCH)
+        records = reply.get("records", [])
+        reaper.finish(self._binding, reaper.release(self._binding, records), events=None)
+        return bool(records or reply["more"])
+
+    def _enqueue(self, message: dict[str, Any]) -> None:
+        if self._dead:
+            raise Crash
+        eta = message["headers"].get("eta")
+        due = max(messages.unix(eta) if eta else 0.0, clock.unix())
+        heapq.heappush(self._queue, (due, next(self._order), message))
+
+    def _work(self, raw: dict[str, Any]) -> None:
+        attempt = secrets.token_urlsafe(9)
+        message = Message(
+            raw["body"],
+            content_type=raw["content-type"],
+            content_encoding=raw["content-encoding"],
+            headers=raw["headers"],
+            properties={**raw["properties"], BRIEFING: tuple(Briefing(attempt))},
+            delivery_info=raw["properties"]["delivery_info"],
+            accept=serialization.prepare_accept_content(self.app.conf.accept_content),
+        )
+        request = Request(message, app=self.app, hostname=_WORKER)
+        task, id = request.task, request.id
+        fields = {**request.request_dict, "is_eager": False, **(message.payload[2] or {})}
+        body = wraps(task.run)(partial(self._points.body, task.run))
+        self._running = id
+        try:
+            with mock.patch.object(task, "run", body):
+                # A budgeted task wraps the tracer that it is given.
+                setattr(
+                    task,
+                    private.TRACER,
+                    build_tracer(task.name, task, hostname=_WORKER, app=self.app),
+                )
+                tracer = getattr(task, private.TRACER)
+                info = tracer(id, request.args, request.kwargs, fields).info
+            again = info is not None and isinstance(info.retval, Reject) and info.retval.requeue
+        except Crash:
+            again = task.acks_late
+        finally:
+            setattr(task, private.TRACER, None)
+            self._running, died, self._dead = None, self._dead, False
+        if died:
+            ending = Ending("unknown", f"The kit killed the process that ran {task.name}[{id}]")
+            self._ledger.run(
+                "doom",
+                tag=tag_of(id),
+                attempt=attempt,
+                ending=ending.fields(),
+                redelivers=again or None,
+            )
+        if again:
+            raw["properties"]["delivery_info"]["redelivered"] = True
+            self._enqueue(raw)
+
+    def _act(self, action: str, point: Point) -> None:
+        assert self._running is not None
+        if action == "cancel":
+            cancelling.store(self._binding, [tag_of(self._running)], reason=point.text)
+        elif action == "crash":
+            self._beat()
+            self._dead = True
+            raise Crash
+        elif point.stops_at == math.inf:
+            # Raised here, it would pass for the task's own error.
+            self._refusal = ValueError(f"Nothing can expire {point.text}: no budget is in force")
+        else:
+            self.clock.advance(max(0.0, point.stops_at - clock.now()) + 1e-6)
+
+    def _beat(self) -> None:
+        self._presence.renew(tuple(self._presence.holds))
+
+    def _ledger_call(self, script: str, args: Record, call: Callable[[], Record]) -> Record:
+        if self._dead:
+            raise Crash
+        if script == "read":
+            self._beat()  # So that a status is up to date, and a task that has slept looks alive.
+        reply = self._points.ledger_call(script, args, call)
+        if script == "cancel":
+            self._beat()
+        return reply
+
+
+def _same_place(point: Point, other: Point) -> bool:
+    return point.place == other.place
+
+
+def _put_back(mapping: Any, name: str, value: object) -> None:
+    mapping.pop(name, None)
+    if value is not None:
+        mapping[name] = value
