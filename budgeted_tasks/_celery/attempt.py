@@ -218,6 +218,8 @@ class Attempt:
         if ending is not None and (ending.state == "lost" or ending.cause == "requeue"):
             return ending
         state = outcome and (outcome.info.state if outcome.info else states.SUCCESS)
+        if state == states.REJECTED and self._is_dropped_for_good(outcome.info.retval):
+            return Ending("failed", error="Reject")
         if state in (states.RETRY, states.REJECTED) or isinstance(self._error, Retry):
             return endings.QUEUED
         if state in (states.SUCCESS, states.IGNORED):
@@ -234,6 +236,13 @@ class Attempt:
         if outcome:
             self._error = outcome.info.retval
         return Ending("failed", error=type(self._error).__name__, cause=outcome and "traced")
+
+    def _is_dropped_for_good(self, rejection: Reject) -> bool:
+        """A rejected task is queued, as the broker may bring it back. But where that cannot happen
+        and no deadline would end the wait, its callers would hang."""
+        dead_letters = self.binding.app.connection_for_read().transport.driver_type == "amqp"
+        comes_back = self.task.acks_late and (rejection.requeue or dead_letters)
+        return not comes_back and self._root.own == math.inf
 
     def _stored(self) -> Ending | None:
         try:

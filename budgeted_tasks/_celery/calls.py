@@ -24,8 +24,6 @@ from .settling import stored
 _CATCH_UP = 0.5
 #: How long an attempt that looks dead gets to reconnect, in case Redis has only just come back.
 _RECONNECT = 1.5
-#: A status can show these states while its record has another.
-_KEPT_AS = {"stopping": ("running", "queued"), "unknown": ("unknown", "running")}
 
 
 def clean_id(id: object) -> str:
@@ -64,7 +62,7 @@ def _shown(record: Record, found: endings.Ending | None) -> Status:
     status = status_of(record)
     if record.get("abandoned"):
         found = endings.after_death(record, found)[0]
-    elif found is None or found.stops or status.final:
+    elif found is None or found.stops or (status.final and not record.get("undelivered")):
         return status
     changes: dict[str, Any] = {"state": found.state, "reason": found.reason, "error": found.error}
     return dataclasses.replace(status, **changes, forced=found.forced, note=None)
@@ -134,7 +132,7 @@ def find(
     sources = [indexes or ["all"]]
     if state is not None:
         state = state_named(state)
-        sources = [[*indexes, f"state:{kept}"] for kept in _KEPT_AS.get(state, (state,))]
+        sources = [[*indexes, *more] for more in _where(binding, state)]
     records = heapq.merge(
         *(_scan(binding, each) for each in sources), key=lambda record: -record["created"]
     )
@@ -144,6 +142,18 @@ def find(
         for each in found
         if state in (None, each.state) and wanted.items() <= each.labels.items()
     )
+
+
+def _where(binding: Binding, state: str) -> list[list[str]]:
+    """The indexes in which to look for a state, which a status may show before its record has it."""
+    if state == "unknown":
+        return [["state:unknown"], ["state:running"]]
+    if state != "stopping":
+        return [[f"state:{state}"]]
+    # An unsent step is stopping while an earlier step of its workflow is.
+    flagged = (record for record in _scan(binding, ["state:running"]) if "flag" in record)
+    roots = {record.get("root", record["tag"]) for record in flagged}
+    return [["state:running"], *(["state:queued", f"in:{root}"] for root in roots)]
 
 
 def inside(id: str, *, app: Celery | None = None) -> Iterator[Status]:

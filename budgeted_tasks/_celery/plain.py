@@ -81,8 +81,7 @@ def _chord_failed(
     result = fail(callback, exc)
     # Celery leaves the groups after the body, and the chords around it, waiting.
     settlement.store_waiters(taken)
-    del settlement.bodies[:1]
-    settlement.notify(own=False)
+    settlement.notify(own=False, called=callback)
     return result
 
 

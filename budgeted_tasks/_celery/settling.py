@@ -159,14 +159,17 @@ class Settlement:
             ignored = (ignored or task.ignore_result) and not task.store_errors_even_if_ignored
         state, result = self.state, error
         # `get()` on a chord raises any member's error, so a fallback must stand as a success.
-        if self.fallback is not NO_FALLBACK and message["id"] == self.end.id:
+        # A chord that polls its members also raises the errors of their earlier steps.
+        stands_in = message["id"] == self.end.id or not self.backend.supports_native_join
+        if self.fallback is not NO_FALLBACK and stands_in:
             state, result = states.SUCCESS, self.fallback
         if not ignored:
             backend = backend_of(self.binding, message["task"])
             backend.store_result(message["id"], result, state, request=messages.context(message))
 
-    def notify(self, *, own: bool) -> None:
-        """Tell the chord, and call error callbacks: the task's `own`, and the chord bodies'."""
+    def notify(self, *, own: bool, called: Signature | None = None) -> None:
+        """Tell the chord, and call error callbacks: the task's `own`, and the chord bodies' but for
+        those of the body that Celery has `called`."""
         if self.fallback is not NO_FALLBACK:
             self.tell_chord(states.SUCCESS, self.fallback)
         elif own and self.end.chord and not isinstance(self.backend, RedisBackend):
@@ -175,7 +178,13 @@ class Settlement:
             self.tell_chord(self.state, self.error)
         # A chain's error callbacks stand on each of its steps, so only the stopped step's run.
         callers = [(self.message, self.error)] if own else []
-        callers += [(_as_caller(body), self._body_error()) for body in self.bodies]
+        seen = _errbacks_of(called) if called else []
+        for body in self.bodies:  # A chord's stand on its body, and on each nested chord's.
+            first = next(workflow.first_tasks(body), body)
+            new = [errback for errback in _errbacks_of(body) if errback not in seen]
+            seen += new
+            caller = {"id": first["options"].get("task_id"), "task": first["task"], "errbacks": new}
+            callers.append((caller, self._body_error()))
         for message, error in callers:
             if message.get("errbacks"):
                 with detached():
@@ -213,19 +222,19 @@ class Settlement:
         )
 
 
-def _as_caller(body: Signature) -> Message:
-    tasks = list(workflow.first_tasks(body))
+def _errbacks_of(body: Signature) -> list[Signature]:
     errbacks: list[Signature] = []
-    for task in (body, *tasks):
+    for task in (body, *workflow.first_tasks(body)):
         errbacks += [new for new in task["options"].get("link_error") or () if new not in errbacks]
-    first = tasks[0] if tasks else body
-    return {"id": first["options"].get("task_id"), "task": first["task"], "errbacks": errbacks}
+    return errbacks
 
 
 def release_early(binding: Binding, record: Record, message: Message | None = None) -> None:
     """Let the callers of a task that will never start go now. A worker does the rest, or all of it
     if this fails."""
     try:
+        if record.get("undelivered") and stored(binding, record["name"], record["id"]):
+            return  # A worker that lacks the library has run it, and a reaper will say so.
         settlement = Settlement(binding, record, message)
         # Only a worker is sure to know whether a chord's member has a fallback.
         if record["state"] == "cancelled" or not settlement.end.chord:

@@ -216,7 +216,7 @@ def _call_here(task: BudgetedTask, body: Callable[[], Any]) -> Any:
             return result
     except Stopped as stopped:
         # As from a worker, the sender of an eager task finds the shared deadline in its result.
-        if stopped.cause == "deadline" and clock.now() >= shared:
+        if stopped.cause == "deadline" and clock.now() >= shared - 0.002:  # Headers round it.
             raise DeadlineExceeded(stopped.reason) from stopped
         raise
     except Exception as error:

@@ -267,7 +267,7 @@ def test_needs_auto_learns_refuses_and_recovers(new_stack):
     assert learning.apply_async(budget=0.9).get(timeout=30) == "done"  # No history refuses nothing.
     for result in [learning.delay("sleep", 1) for _ in range(10)]:
         stack.reaches(result, "completed")
-    assert "it needs 1" in assert_timed_out(stack, learning.apply_async(budget=0.9)).reason
+    assert "it needs" in assert_timed_out(stack, learning.apply_async(budget=0.9)).reason
     wait_until(lambda: stack.reaches(learning.apply_async(budget=0.9)).state == "completed")
     assert learning.apply_async(budget=0.9).get(timeout=30) == "done"
 

@@ -124,6 +124,7 @@ def send_twice(stack, task, *args):
     def capture(body, headers, **_):
         sent.update(body=body, headers=dict(headers))
 
+    stack.app.amqp.__dict__.pop("send_task_message", None)  # Celery 5.5 reads the receivers once.
     signals.after_task_publish.connect(capture)
     result = task.delay(*args)
     signals.after_task_publish.disconnect(capture)

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 from celery import chain, chord, group, signature
-from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
+from celery.exceptions import ChordError, NotRegistered, Reject, TaskRevokedError
 from kombu.exceptions import EncodeError, OperationalError
 from kombu.transport import memory
 
@@ -20,8 +20,11 @@ class Ids(list):
 
 
 def ends_in(stack, id, error, state):
+    # Polled: before Celery 5.7, collecting one result unsubscribes every other with its id.
+    result = stack.app.AsyncResult(id)
+    wait_until(result.ready)
     with pytest.raises(error):
-        stack.app.AsyncResult(id).get(timeout=30, interval=0.05)
+        result.get()
     stack.reaches(id, state)
 
 
@@ -69,7 +72,8 @@ def test_every_workflow_completes_when_nothing_stops_it(stack, shape):
     with bt.budget(60) as block:
         SHAPES[shape](waiters(job.si()), lambda sig=None: waiters(sig or job.si())).delay()
     for waiter in waiters:
-        stack.app.AsyncResult(waiter).get(timeout=30, interval=0.05)
+        stack.reaches(waiter, "completed")
+        assert stack.app.AsyncResult(waiter).successful()
     wait_until(lambda: bt.status(block.id).tasks.keys() == {"completed"})
 
 
@@ -193,6 +197,12 @@ def test_a_rejected_task_is_queued_until_its_deadline(stack):
     wait_until(lambda: (status := bt.status(result.id)).attempts and status.state != "running")
     ends_in(stack, result.id, bt.DeadlineExceeded, "timed_out")
     assert "did not start" in bt.status(result.id).reason
+
+
+def test_a_rejected_task_that_nothing_could_bring_back_or_end_is_failed(stack):
+    result = (job.si("reject", "no", False) | job.si()).delay()
+    for id in (result.parent.id, result.id):
+        ends_in(stack, id, Reject, "failed")
 
 
 def test_a_purged_task_is_queued_until_a_cancel(stack):
