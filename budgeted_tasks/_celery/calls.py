@@ -145,7 +145,7 @@ def find(
 
 
 def _where(binding: Binding, state: str) -> list[list[str]]:
-    """The indexes in which to look for a state, which a status may show before its record has it."""
+    """Where to look for a state, which a status may show before its record does."""
     if state == "unknown":
         return [["state:unknown"], ["state:running"]]
     if state != "stopping":

@@ -1,11 +1,12 @@
 """Endings that Celery makes by itself inside our workflows: a plain step that fails or is revoked,
 a chord that fails, a task that no worker knows. Each must reach the records that wait on it."""
 
-import inspect
 import secrets
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
+
+from celery.app.task import Context
 
 from .._ledger.ledger import LedgerUnavailable, Record, present
 from .._scopes.blocks import detached
@@ -13,25 +14,27 @@ from .._scopes.lineage import tag_of
 from . import header, hooks, messages, private, workflow
 from .binding import Binding
 from .settling import Settlement
+from .workflow import Message
 
 
 def adapt_backend(binding: Binding, backend: Any) -> None:
-    """Celery has no signal for these, so a worker wraps its result backend's methods."""
+    """Celery has no signal for all of these, so a worker wraps its result backend's methods."""
     private.around_errbacks(backend, detached())
-    backend.mark_as_failure = _then(
-        backend.mark_as_failure, partial(_plain_ended, binding, "failed")
-    )
-    backend.mark_as_revoked = _then(
-        backend.mark_as_revoked, partial(_plain_ended, binding, "cancelled")
-    )
+    for name, state in (("done", "completed"), ("failure", "failed"), ("revoked", "cancelled")):
+        method = getattr(backend, f"mark_as_{name}")
+        setattr(backend, f"mark_as_{name}", _then(method, partial(_plain_ended, binding, state)))
     backend.chord_error_from_stack = partial(_chord_failed, binding, backend.chord_error_from_stack)
 
 
-def _then(method: Callable[..., Any], after: Callable[[dict[str, Any]], object]) -> Any:
+def _then(method: Callable[..., Any], after: Callable[[Message, Any], object]) -> Any:
+    """Each of those methods takes the id, then the result or the error, and later the request."""
+
     @wraps(method)
     def both(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
-        hooks.guarded(after, inspect.signature(method).bind(*args, **kwargs).arguments)
+        request = kwargs.get("request") or next((a for a in args if isinstance(a, Context)), None)
+        if getattr(request, header.NAME, None) is not None:
+            hooks.guarded(after, vars(request), args[1] if args[1:] else kwargs.get("exc"))
         return result
 
     return both
@@ -42,17 +45,18 @@ def _facts(id: str, name: str, state: str, error: object, cause: str | None) -> 
     return present(id=id, tag=tag_of(id), gen=0, name=name, state=state, error=kind, cause=cause)
 
 
-def _plain_ended(binding: Binding, state: str, call: dict[str, Any]) -> None:
-    message = vars(call["request"]) if call.get("request") else {}
-    if (
-        message.get(header.NAME) is None
-        or message.get("is_eager")
-        or not messages.has_waiters(message)
-        or messages.kind_of(binding.app, message["task"]) != "plain"
-    ):
+def _plain_ended(binding: Binding, state: str, message: Message, result: Any) -> None:
+    if message.get("is_eager") or messages.kind_of(binding.app, message["task"]) != "plain":
         return
-    error = call.get("exc")
+    error = result if state == "failed" else None
     facts = _facts(message["id"], message["task"], state, error, error and "traced")
+    if message.get("replaced_task_nesting"):
+        ending = present(state=state, error=facts.get("error"))
+        binding.presence.insist(
+            partial(binding.ledger.run, "replaced", tag=facts["tag"], ending=ending)
+        )
+    if state == "completed" or not messages.has_waiters(message):
+        return
     settlement = Settlement(binding, facts, message, error)
 
     def settle() -> None:
@@ -78,11 +82,12 @@ def _chord_failed(
         return fail(callback, exc)
     if settlement.known and not taken:
         return None
-    result = fail(callback, exc)
+    if not taken:
+        return fail(callback, exc)
+    hooks.guarded(fail, callback, exc)  # Celery 5.5 raises for a body that is a chain.
     # Celery leaves the groups after the body, and the chords around it, waiting.
     settlement.store_waiters(taken)
     settlement.notify(own=False, called=callback)
-    return result
 
 
 def on_unknown_task(binding: Binding, message: Any) -> None:

@@ -172,8 +172,11 @@ def test_a_fallback_does_not_hide_a_cancel_or_count_outside_a_chord(stack):
 def test_a_replaced_task_ends_with_its_replacement(stack, new):
     result = (hooked.si("replace", new) | collect.s()).delay()
     assert result.get(timeout=30) == 5
-    status = bt.status(result.parent.id)
-    assert status is None if new.task == "plain" else status.state == "completed"
+    status = stack.settled(result.parent)
+    assert status.name == ("hooked" if new.task == "plain" else "job")
+    wait_until(
+        lambda: status.id in [found.id for found in bt.find(name=status.name, state="completed")]
+    )
 
 
 def test_a_plain_step_that_fails_or_is_revoked_settles_the_budgeted_steps_after_it(stack):

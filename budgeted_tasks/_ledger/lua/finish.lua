@@ -26,7 +26,7 @@ end
 if not rec or unheard_of(rec, args.attempt) then
   return reply({verdict = 'missing'})
 elseif rec.attempt ~= args.attempt or rec.source then
-  rec.late = ending.state == 'lost' and ending.cause or ending.state
+  if not rec.source then rec.late = ending.state == 'lost' and ending.cause or ending.state end
   save(rec)
   return reply({verdict = 'lost', record = rec})
 elseif rec.state ~= 'running' then  -- This very call, repeated after a lost reply.

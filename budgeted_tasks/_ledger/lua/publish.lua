@@ -40,12 +40,18 @@ local function promote(tag, chain)
   end
 end
 
+-- A budgeted task that a plain one replaces stays in the ledger under its own name.
+local function rename(old, new)
+  if not (old.plain and old.attempts) then old.name = new.name end
+end
+
 for _, step in ipairs(args.steps or {}) do
   local old = load(step.tag)
   if old and old.attempt == args.attempt and old.state == 'running' then
     -- The sender is being replaced by a workflow, whose last step takes over its id.
-    old.unsent, old.gen, old.own, old.name = true, old.gen + 1, nil, step.name
+    old.unsent, old.gen, old.own = true, old.gen + 1, nil
     classify(old, step)
+    rename(old, step)
     save(old)
   elseif not old or (reopens and final(old) and (reopened[1] == task.id or old.origin ~= args.origin)) then
     if old then
@@ -71,12 +77,13 @@ if rec.unsent and how ~= 'call' then
   if rec.deadline then task.deadline = math.min(rec.deadline, task.deadline or NEVER) end
 end
 local gen, own = math.max(task.gen, rec.gen + 1), args.same and rec.own or task.own
-for _, field in ipairs({'tag', 'id', 'name', 'scopes', 'chain', 'root', 'deadline', 'eta', 'expires',
+for _, field in ipairs({'tag', 'id', 'scopes', 'chain', 'root', 'deadline', 'eta', 'expires',
                         'labels', 'since', 'queue', 'parent_id', 'root_id', 'group_id', 'quiet'}) do
   rec[field] = task[field]
 end
 rec.gen, rec.own, rec.unsent, rec.origin = gen, own, nil, nil
 classify(rec, task)
+rename(rec, task)
 promote(rec.tag, rec.chain)
 
 local ending = how ~= 'seen' and (how == 'step' or not rec.plain) and refusal(rec)

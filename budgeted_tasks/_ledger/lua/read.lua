@@ -31,7 +31,7 @@ end
 
 for _, tag in ipairs(tags) do
   local rec = get(PREFIX .. 't:' .. tag)
-  if rec and (not rec.plain or rec.unsent or final(rec)) then
+  if rec and (not rec.plain or rec.attempts or rec.unsent or final(rec)) then
     rec.flag, rec.doubts = not final(rec) and flag_of(rec) or nil, doubts_of(rec)
     rec.abandoned = rec.state == 'running' and unwatched and rec.owner and dead(rec) or nil
     found[#found + 1] = rec

@@ -58,11 +58,11 @@ end
 -- The keys that mention a record: indexes for `find`, counts by state, and live members.
 local function mentions(rec)
   local found = {}
-  if rec.plain then return found end
+  if rec.plain and not rec.attempts then return found end
   found['i:all'], found['i:name:' .. rec.name], found['i:state:' .. rec.state] = 'i', 'i', 'i'
   for name, value in pairs(rec.labels or {}) do found['i:label:' .. name .. '=' .. value] = 'i' end
   if rec.root then found['i:in:' .. rec.root] = 'i' end
-  local live = not rec.unsent and not final(rec)
+  local live = not rec.plain and not rec.unsent and not final(rec)
   for kind, tag in frames(rec.scopes) do
     if kind == 'b' or kind == 'g' then
       found['i:in:' .. tag], found['c:' .. tag .. rec.state] = 'i', 'c'
