@@ -15,16 +15,17 @@ from .options import Filter
 
 def confirmed(app: Celery, wanted: Filter, yes: bool) -> Targets:
     """The live tasks that match, once the operator has seen how many they are."""
-    # One pass over all states: between two passes, a task could slip from one into the other.
-    live = [status for status in wanted.find(app) if not status.final]
+    # Queued twice, for a task that retries while the others are being read.
+    passes = ("queued", "running", "stopping", "queued")
+    live = {status.id: status for state in passes for status in wanted.find(app, state)}
     if not live:
         output.say(wanted.nothing(app, "queued or running task"))
         return {}
-    states = words.counts(Counter(status.state for status in live))
+    states = words.counts(Counter(status.state for status in live.values()))
     output.say(f"Found {words.plural(len(live), 'task')}: {states}.")
     if not yes and not click.confirm("Cancel them, with their chains and subtasks?"):
         raise click.Abort
-    return {status.id: status for status in live}
+    return dict(live)
 
 
 def cancel(

@@ -106,15 +106,11 @@ def _redis(subject: str, client: Any, *, ledger: bool) -> Iterator[Finding]:
 
 
 def _ask_workers(app: Celery, broker: Any, timeout: float) -> Replies:
-    def ask(command: str, **options: Any) -> Replies:
-        replies = app.control.broadcast(
-            command, connection=broker, reply=True, timeout=timeout, **options
-        )
-        return {name: reply for each in replies for name, reply in each.items()}
-
-    names = sorted(ask("ping"))
-    described = ask(inspecting.COMMAND, destination=names) if names else {}
-    return {name: described.get(name, {}) for name in names}
+    """A worker that does not know the command answers too, with an error."""
+    replies = app.control.broadcast(
+        inspecting.COMMAND, connection=broker, reply=True, timeout=timeout
+    )
+    return {name: reply for each in sorted(replies, key=list) for name, reply in each.items()}
 
 
 def _workers(binding: Binding, replies: Replies) -> Iterator[Finding]:
@@ -147,8 +143,8 @@ def _tasks(binding: Binding, replies: Replies) -> Iterator[TaskLimits]:
         yield TaskLimits(
             name,
             budgeted,
-            budget=task.limits.budget if budgeted else math.inf,
-            grace=task.limits.grace_in(binding) if budgeted else 0,
+            budget=task.budget_limits.budget if budgeted else math.inf,
+            grace=task.budget_limits.grace_in(binding) if budgeted else 0,
             soft=limit(task, "soft_time_limit"),
             hard=limit(task, "time_limit"),
             acks_late=bool(task.acks_late),

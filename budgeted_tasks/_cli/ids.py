@@ -33,12 +33,12 @@ def _written(line: str) -> list[str]:
     words = [word for part in _SEPARATORS.split(line) if (word := part.strip(_AROUND))]
     if all(map(_UUID.fullmatch, words)):
         return words
-    found = _NAMED.findall(line) or (words if len(words) == 1 else [])
-    found = found or [word for word in words if _UUID.fullmatch(word.rstrip("."))]
+    bare = [id for word in words if _UUID.fullmatch(id := word.rstrip("."))]
+    found = _NAMED.findall(line) + bare or words
     # With several there is no telling which is meant, and a cancel cannot be taken back.
     if len(set(found)) != 1 or len(found[0]) > MAX_ID or not found[0].isprintable():
         raise ValueError(f"{reprlib.repr(line.strip())} does not name one id")
-    return [found[0].rstrip(".")]
+    return found[:1]
 
 
 def _targets(app: Celery, line: str) -> Iterator[tuple[str, Status | None]]:
@@ -69,7 +69,7 @@ def known(app: Celery, typed: str) -> Status:
 def gather(app: Celery, given: Sequence[str]) -> Targets:
     """The ids in the arguments and on standard input. One bad line refuses them all."""
     lines = [("", argument) for argument in given if argument != "-"]
-    if "-" in given or not (given or sys.stdin.isatty()):
+    if sys.stdin and ("-" in given or not (given or sys.stdin.isatty())):
         lines += [(f"Line {number}: ", line) for number, line in enumerate(_input(), 1)]
     targets: Targets = {}
     for where, line in lines:

@@ -59,7 +59,7 @@ def _facts(status: Status) -> Iterator[tuple[str, Text | str]]:
     yield "Stage", status.stage or ""
     yield "Progress", words.progress(status)
     yield "Confirmed", words.plural(status.confirmed, "item") if status.confirmed else ""
-    yield "Last sign", words.last_safe_point(status)
+    yield "Activity", words.last_safe_point(status)
     yield "Worker", status.worker or ""
     yield "Queue", status.queue or ""
     yield "Attempts", str(status.attempts) if status.attempts > 1 else ""

@@ -45,7 +45,7 @@ def _row(app: Celery, subject: Subject, runs: Runs) -> Row:
         return {name: durations.quantile(times, share) for name, share in _SHARES.items()}
 
     task, is_task = app.tasks.get(subject.task), subject.stage is None
-    own = task.limits.budget if is_task and messages.is_budgeted(task) else math.inf
+    own = task.budget_limits.budget if is_task and messages.is_budgeted(task) else math.inf
     return Row(
         *subject,
         states=dict(runs.states),

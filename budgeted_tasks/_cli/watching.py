@@ -1,6 +1,5 @@
 """`watch`."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -35,7 +34,7 @@ def watch(app: Celery, focus: Status | None, wanted: Filter) -> None:
     frames, screen = _frames(app, focus, wanted), output.console()
     with suppress(KeyboardInterrupt):
         if not screen.is_terminal or screen.is_dumb_terminal:
-            _log(app, frames)
+            _log(frames)
             return
         with Live(console=screen, auto_refresh=False) as live:
             for frame in frames:
@@ -43,24 +42,29 @@ def watch(app: Celery, focus: Status | None, wanted: Filter) -> None:
 
 
 def _frames(app: Celery, focus: Status | None, wanted: Filter) -> Iterator[Frame]:
-    frame = Frame(_look(app, focus, wanted))
+    frame = Frame(_look(app, focus, wanted, ()))
     yield frame
     while not (focus and frame.statuses[0].final):
         time.sleep(INTERVAL)
         try:
-            frame = Frame(_look(app, focus, wanted))
+            frame = Frame(_look(app, focus, wanted, frame.statuses))
         except LedgerUnavailable as error:
             frame = frame._replace(trouble=str(error))
         yield frame
 
 
-def _look(app: Celery, focus: Status | None, wanted: Filter) -> list[Status]:
+def _look(
+    app: Celery, focus: Status | None, wanted: Filter, before: Sequence[Status]
+) -> list[Status]:
     if focus is None:
         pages = (islice(wanted.find(app, s), MAX_TASKS) for s in ("running", "stopping", "queued"))
         found = {status.id: status for status in chain.from_iterable(pages)}
         # Oldest first, so that rows stay in place as new tasks come.
         oldest_first = list(found.values())[::-1]
-        return sorted(oldest_first, key=lambda status: not words.is_active(status))
+        # A task that has just ended is shown once more, with how it ended.
+        gone = (calls.status(s.id, app=app) for s in before if not s.final and s.id not in found)
+        ended = [status for status in gone if status and status.final]
+        return sorted(oldest_first, key=lambda status: not words.is_active(status)) + ended
     status = calls.status(focus.id, app=app)
     if status is None:
         raise Failure(f"The record of {focus.id} is gone")
@@ -72,7 +76,7 @@ def _title(status: Status) -> Text:
     return output.text(f"{status.name}[{status.id}]" if status.name else status.id)
 
 
-def _log(app: Celery, frames: Iterator[Frame]) -> None:
+def _log(frames: Iterator[Frame]) -> None:
     """For a pipe: a line whenever a task's state, stage or progress changes."""
     seen: dict[str, object] = {}
     trouble = ""
@@ -80,9 +84,7 @@ def _log(app: Celery, frames: Iterator[Frame]) -> None:
         if frame.trouble and not trouble:
             output.remark(frame.trouble)
         news = {s.id: (s.state, s.stage, s.progress, s.tasks) for s in frame.statuses}
-        gone = filter(None, (calls.status(id, app=app) for id in seen.keys() - news.keys()))
-        changed = [status for status in frame.statuses if news[status.id] != seen.get(status.id)]
-        for status in *(status for status in gone if status.final), *changed:
+        for status in (s for s in frame.statuses if news[s.id] != seen.get(s.id)):
             line = f"{words.now():%H:%M:%S} {_title(status)} {status.state}"
             output.say(f"{line}: {words.summary(status)}".removesuffix(": "))
         seen, trouble = dict(news), frame.trouble
@@ -100,8 +102,8 @@ def _picture(frame: Frame, screen: Console) -> RenderableType:
             Text.assemble(state, " " * (14 - len(state)), _title(status), no_wrap=True),
             detail,
         ]
-    hidden = len(frame.statuses) - room
-    footer = f"At least {hidden:,} more. " if hidden > 0 else ""
+    hidden = sum(not status.final for status in frame.statuses[room:])
+    footer = f"At least {hidden:,} more are live. " if hidden else ""
     footer = footer if frame.statuses else "No task is queued or running. "
     if frame.trouble:
         return Group(*parts, output.text(frame.trouble, "red"))
@@ -113,7 +115,7 @@ def _bar(status: Status) -> RenderableType:
     if status.tasks is not None:
         total = sum(status.tasks.values())
         done = total - status.tasks.get("queued", 0) - status.tasks.get("running", 0)
-    if not total or not math.isfinite(done / total):
+    if not total:
         return Text()
     colour = output.colour(status.state) or "none"
     return ProgressBar(total, done, complete_style=colour, finished_style=colour)
