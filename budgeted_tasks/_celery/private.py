@@ -65,5 +65,5 @@ def drop_buffered(backend: Any, ids: list[str]) -> None:
     for id in ids:
         with suppress(KeyError):
             backend._pending_messages.total -= len(backend._pending_messages.pop(id))
-        for waiting in backend._pending_results:
-            waiting.pop(id, None)
+        if consumer and any(id in waiting for waiting in backend._pending_results):
+            consumer.consume_from(id)  # `forget` has unsubscribed a result that still waits.

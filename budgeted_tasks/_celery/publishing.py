@@ -183,6 +183,13 @@ class _Publication:
             lineage = sent.lineage._replace(since=reply.get("since", 0))
             if reply.get("deadline", math.inf) / 1000 < lineage.deadline:
                 lineage = lineage.until(reply["deadline"] / 1000)
+            if reply.get("plain") and (rest := workflow.rest_of(self.message)):
+                kept = messages.keep(
+                    self.binding.app,
+                    {**rest, header.NAME: self.message[header.NAME]},
+                    self.serializer,
+                )
+                self.binding.ledger.run("expose", kept, tag=tag_of(rest["id"]))
             if reply["gen"] != sent.gen or lineage != sent.lineage:
                 self.message[header.NAME] = header.encode(
                     sent._replace(gen=reply["gen"], lineage=lineage)

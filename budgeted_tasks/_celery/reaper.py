@@ -2,7 +2,6 @@
 
 import logging
 import queue
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from celery import states
 from .._ledger.ledger import BATCH, LedgerUnavailable, Record
 from .._ledger.presence import Hold
 from .._scopes import clock
-from . import endings, hooks, messages, publishing
+from . import databases, endings, hooks, messages, publishing
 from .binding import Binding
 from .settling import Settlement, stored
 from .workflow import Message
@@ -43,7 +42,7 @@ def release(
             settlements.append(outcome)
         else:
             done.append({"tag": record["tag"], **outcome})
-    hooks.guarded(_close_databases)
+    hooks.guarded(databases.close)
     _let_go(binding, done)
     return settlements
 
@@ -94,14 +93,8 @@ def finish(binding: Binding, settlements: list[Settlement], **how: Any) -> None:
     """Call the hooks of released endings, and give up their leases."""
     for settlement in settlements:
         hooks.guarded(settlement.finish, **how)
-    hooks.guarded(_close_databases)
+    hooks.guarded(databases.close)
     _let_go(binding, [{"tag": settlement.record["tag"]} for settlement in settlements])
-
-
-def _close_databases() -> None:
-    """Celery closes Django's connections around each task, and settling happens outside one."""
-    if (db := sys.modules.get("django.db")) and sys.modules["django.conf"].settings.configured:
-        db.connections.close_all()
 
 
 def _let_go(binding: Binding, records: list[Record]) -> None:

@@ -178,10 +178,10 @@ class Settlement:
             self.tell_chord(self.state, self.error)
         # A chain's error callbacks stand on each of its steps, so only the stopped step's run.
         callers = [(self.message, self.error)] if own else []
-        seen = _errbacks_of(called) if called else []
+        seen = workflow.errbacks_of(called) if called else []
         for body in self.bodies:  # A chord's stand on its body, and on each nested chord's.
             first = next(workflow.first_tasks(body), body)
-            new = [errback for errback in _errbacks_of(body) if errback not in seen]
+            new = [errback for errback in workflow.errbacks_of(body) if errback not in seen]
             seen += new
             caller = {"id": first["options"].get("task_id"), "task": first["task"], "errbacks": new}
             callers.append((caller, self._body_error()))
@@ -220,13 +220,6 @@ class Settlement:
             traced=traced or cause == "traced",
             ran=ran,
         )
-
-
-def _errbacks_of(body: Signature) -> list[Signature]:
-    errbacks: list[Signature] = []
-    for task in (body, *workflow.first_tasks(body)):
-        errbacks += [new for new in task["options"].get("link_error") or () if new not in errbacks]
-    return errbacks
 
 
 def release_early(binding: Binding, record: Record, message: Message | None = None) -> None:

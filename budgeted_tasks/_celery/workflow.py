@@ -172,6 +172,30 @@ def first_tasks(signature: Signature) -> Iterator[Signature]:
         yield from first_tasks(signature["kwargs"]["body"])
 
 
+def rest_of(message: Message) -> Message | None:
+    """All that follows a task, as the message of the first step that does."""
+    chain = list(message.get("chain") or filter(None, [message.get("chord")]))
+    first = next(first_tasks(chain[-1]), None) if chain else None
+    if first is None or not first["options"].get("task_id"):
+        return None
+    return {
+        "id": first["options"]["task_id"],
+        "task": first["task"],
+        "args": first["args"],
+        "kwargs": first["kwargs"],
+        "reply_to": first["options"].get("reply_to"),
+        "errbacks": errbacks_of(chain[-1]),
+        "chain": chain,
+    }
+
+
+def errbacks_of(signature: Signature) -> list[Signature]:
+    errbacks: list[Signature] = []
+    for task in (signature, *first_tasks(signature)):
+        errbacks += [new for new in task["options"].get("link_error") or () if new not in errbacks]
+    return errbacks
+
+
 def check_options(signatures: Any) -> None:
     """Refuse now a later step's bad budget, and turn a `timedelta` into seconds for the message."""
     for signature in [signatures] if isinstance(signatures, Mapping) else signatures or ():

@@ -158,7 +158,7 @@ def reason_of(record: Record) -> str | None:
     deadline = _deadline(record)
     return f"{record['name']}[{record['id']}] " + _REFUSALS[record["cause"]].format(
         whose="its own budget" if deadline == record.get("own") else "the shared deadline",
-        queued=span(max(0, record["ended"] - record["gen"]) / 1000),
+        queued=span(max(0, record["ended"] - (record["gen"] or record["created"])) / 1000),
         needs=span(record.get("needs", 0) / 1000),
         left=span((deadline - record["ended"]) / 1000),
     )

@@ -187,6 +187,23 @@ def test_a_plain_step_that_fails_or_is_revoked_settles_the_budgeted_steps_after_
         ends_in(stack, expired.id, bt.Cancelled, "cancelled")
 
 
+@pytest.mark.parametrize("ending", ["timed_out", "cancelled"])
+@pytest.mark.parametrize(
+    "shape",
+    ["chain", "chain into a chord", "chord with a tail", "chord into a group", "chord in a chord"],
+)
+def test_the_steps_after_a_plain_task_that_never_runs_do_not_wait_for_ever(stack, shape, ending):
+    waiters, stuck = Ids(), plain.si().set(queue=stack.idle_queue, task_id=str(uuid.uuid4()))
+    with bt.budget(1.5 if ending == "timed_out" else None) as block:
+        SHAPES[shape](stuck, lambda: waiters(job.si())).delay()
+    if ending == "cancelled":
+        wait_until(lambda: bt.status(stuck.id) is None)  # It has been sent.
+        bt.cancel(block.id)
+    for waiter in waiters:
+        ends_in(stack, waiter, (bt.DeadlineExceeded, bt.Cancelled), ending)
+    assert stack.app.AsyncResult(stuck.id).state == "PENDING"
+
+
 @pytest.mark.parametrize("how", ["ignore", "cut_chain"])
 def test_a_task_that_ends_its_chain_early_is_completed_and_nobody_waits(stack, how):
     result = (job.si(how) | job.si()).delay()

@@ -26,7 +26,7 @@ local function cancel(tag)
     if rec and rec.state == 'running' then
       runs = true
       call('PUBLISH', CHANNEL .. rec.owner, push)
-    elseif rec and rec.state == 'queued' and not rec.unsent and not rec.plain then
+    elseif rec and rec.state == 'queued' and answerable(rec) then
       local ending = refusal(rec)
       if ending then
         decide(rec, ending)

@@ -5,7 +5,7 @@
 -- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
 --      "resend" by the holder of a requeued task; "resume"; "seen" a message that has no record.
 -- Reply: verdict ("send", "refuse" or "drop"); gen, since and deadline for the header; the record
---        as it was (`before`); the ids that were reopened.
+--        as it was (`before`); the ids that were reopened; whether the task is plain.
 local task, how = args.task, args.how
 local rec, before = load(task.tag)
 local reopens = how == 'call' or how == 'resume' or args.reopens
@@ -81,7 +81,7 @@ for _, field in ipairs({'tag', 'id', 'scopes', 'chain', 'root', 'deadline', 'eta
                         'labels', 'since', 'queue', 'parent_id', 'root_id', 'group_id', 'quiet'}) do
   rec[field] = task[field]
 end
-rec.gen, rec.own, rec.unsent, rec.origin = gen, own, nil, nil
+rec.gen, rec.own, rec.unsent, rec.origin, rec.exposed = gen, own, nil, nil, nil
 classify(rec, task)
 rename(rec, task)
 promote(rec.tag, rec.chain)
@@ -97,6 +97,6 @@ end
 if rec.plain and not ending then discard_message(rec) else keep_message(rec) end
 if before or args.steps or ending or not rec.plain then save(rec) end
 return reply({verdict = ending and 'refuse' or 'send', gen = gen, since = rec.since,
-              deadline = rec.deadline,
+              deadline = rec.deadline, plain = rec.plain,
               record = ending and rec or nil, before = before,
               reopened = reopened[1] and reopened or nil})

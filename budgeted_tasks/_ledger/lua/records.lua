@@ -46,10 +46,16 @@ local function ttl_of(rec)
   return latest - now + math.max(RETENTION, DAY)
 end
 
+-- Whether a cancel or a deadline ends this record directly. An unsent step takes the ending of the
+-- step before it instead, unless that is a plain task, which may never have one.
+local function answerable(rec)
+  return rec.exposed or not (rec.unsent or rec.plain)
+end
+
 -- When the reaper should next look at a record.
 local function due_of(rec)
   if rec.lease then return rec.lease end
-  if rec.state == 'queued' and not rec.unsent and not rec.plain then
+  if rec.state == 'queued' and answerable(rec) then
     return math.min(deadline_of(rec), rec.expires or NEVER)
   end
   return NEVER
@@ -58,17 +64,17 @@ end
 -- The keys that mention a record: indexes for `find`, counts by state, and live members.
 local function mentions(rec)
   local found = {}
-  if rec.plain and not rec.attempts then return found end
-  found['i:all'], found['i:name:' .. rec.name], found['i:state:' .. rec.state] = 'i', 'i', 'i'
-  for name, value in pairs(rec.labels or {}) do found['i:label:' .. name .. '=' .. value] = 'i' end
-  if rec.root then found['i:in:' .. rec.root] = 'i' end
-  local live = not rec.plain and not rec.unsent and not final(rec)
+  local listed, live = not rec.plain or rec.attempts, answerable(rec) and not final(rec)
   for kind, tag in frames(rec.scopes) do
-    if kind == 'b' or kind == 'g' then
+    if listed and (kind == 'b' or kind == 'g') then
       found['i:in:' .. tag], found['c:' .. tag .. rec.state] = 'i', 'c'
     end
     if live and tag ~= rec.tag then found['m:' .. tag] = 'm' end
   end
+  if not listed then return found end
+  found['i:all'], found['i:name:' .. rec.name], found['i:state:' .. rec.state] = 'i', 'i', 'i'
+  for name, value in pairs(rec.labels or {}) do found['i:label:' .. name .. '=' .. value] = 'i' end
+  if rec.root then found['i:in:' .. rec.root] = 'i' end
   return found
 end
 
