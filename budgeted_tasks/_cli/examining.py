@@ -132,9 +132,10 @@ def _workers(binding: Binding, replies: Replies) -> Iterator[Finding]:
 
 def _tasks(binding: Binding, replies: Replies) -> Iterator[TaskLimits]:
     def limit(task: Any, option: str) -> float:
-        """A task's own, which includes the app's; else the least on a worker's command line."""
+        """The task's own, else the app's, else the least on a worker's command line."""
         of_workers = [float(reply[option]) for reply in replies.values() if reply.get(option)]
-        return float(getattr(task, option) or min(of_workers, default=math.inf))
+        given = getattr(task, option) or binding.app.conf.get(f"task_{option}")
+        return float(given or min(of_workers, default=math.inf))
 
     for name, task in sorted(binding.app.tasks.items()):
         if name.startswith("celery."):

@@ -18,17 +18,20 @@ MAX_READ, MAX_SIBLINGS, MAX_DEPTH = 500, 10, 8
 
 def relatives(app: Celery, status: Status) -> tuple[list[Status], bool]:
     """The tasks of a status's workflow, oldest first, and whether that is all of them."""
-    found, whole = {}, True
-    scopes = [status.id] if status.tasks is not None else [status.root_id, status.group_id]
-    for scope in filter(None, scopes):
+    found: dict[str, Status] = {}
+    scopes: list[str | None] = [status.id]
+    if status.tasks is None:
+        senders = {status.root_id, status.parent_id} - {status.id}
+        for near in (*(calls.status(id, app=app) for id in senders if id), status):
+            if near is not None:
+                found[near.id] = near
+        # The members of a group that a caller has sent may each be a root of their own.
+        scopes = [status.root_id, *(near.group_id for near in found.values())]
+    whole = True
+    for scope in filter(None, dict.fromkeys(scopes)):
         members = list(islice(calls.inside(scope, app=app), MAX_READ + 1))
         whole &= len(members) <= MAX_READ
-        found.update({member.id: member for member in reversed(members[:MAX_READ])})
-    if status.tasks is None:
-        found[status.id] = status
-        for id in {status.root_id, status.parent_id} - found.keys():
-            if id and (sender := calls.status(id, app=app)):
-                found[id] = sender
+        found = {member.id: member for member in reversed(members[:MAX_READ])} | found
     last = words.now()
     return sorted(found.values(), key=lambda member: member.queued_at or last), whole
 
@@ -70,19 +73,24 @@ class _Drawing:
             left_out = {member.id: member.state for member in ranked[MAX_SIBLINGS:]}
             for member in members:
                 if member.id not in left_out:
-                    self._run(branch, member, depth)
+                    self._run(branch, member, depth, alone=self._is_alone(member, members))
             if left_out:
                 branch.add(Text(f"and {words.counts(Counter(left_out.values()))}", "dim"))
 
-    def _run(self, branch: Tree, member: Status, depth: int) -> None:
+    @staticmethod
+    def _is_alone(member: Status, siblings: Sequence[Status]) -> bool:
+        """Whether no other task that was sent stands beside it."""
+        return not any(other.queued_at for other in siblings if other is not member)
+
+    def _run(self, branch: Tree, member: Status, depth: int, *, alone: bool) -> None:
         """A task that sent just one other is followed by it, so a long chain stays narrow."""
         node = branch.add(self._label(member))
-        while len(sent := self._sent[member.id]) == 1:
-            member = sent[0]
+        while alone and len(self._sent[member.id]) == 1:
+            (member,) = self._sent[member.id]
             node = branch.add(Text("→ ") + self._label(member))
         if depth < MAX_DEPTH:
             self.draw(node, member.id, depth + 1)
-        elif sent:
+        elif self._sent[member.id]:
             node.add(Text("and more beneath it", "dim"))
 
     def _label(self, member: Status) -> Text:
