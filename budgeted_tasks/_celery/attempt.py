@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -47,6 +48,8 @@ class Attempt:
         self.entered = False
         #: Set when a retry failed to reach the broker.
         self.unsent = False
+        #: Set when the task has sent its replacement, which the ledger may have been down for.
+        self.replaced = False
         #: How the messages that the attempt has sent follow from it.
         self._sent: set[str | None] = set()
         self.ending: Ending | None = None
@@ -207,6 +210,10 @@ class Attempt:
         record = self.lease.finish(
             ending, settled=settled and not messages.has_hook(self.task, "on_outcome")
         )
+        if record and record.get("resend") and self.lease.draining:
+            # On Redis, this worker's last fetch stays open for a second, and gevent fetches for
+            # two more. It would take the message back, and keep it until the worker has exited.
+            time.sleep(3.2 if self.briefing.pool == "gevent" else 1.2)
         if record and "lease" in record:
             self._settle(record, self._error if record["state"] == "failed" else None)
         elif record and "ended" in record:
@@ -222,6 +229,8 @@ class Attempt:
             return Ending("failed", error="Reject")
         if state in (states.RETRY, states.REJECTED) or isinstance(self._error, Retry):
             return endings.QUEUED
+        if state == states.IGNORED and self.replaced:
+            return endings.QUEUED
         if state in (states.SUCCESS, states.IGNORED):
             if message["chain"]:
                 cut = "step" not in self._sent
@@ -229,7 +238,6 @@ class Attempt:
                 cut = (
                     state == states.IGNORED and messages.has_waiters(message) and not self._stored()
                 )
-            # After `replace`, the ledger has a newer generation and this ending does not count.
             return Ending("completed", cause="cut") if cut else endings.COMPLETED
         if ending is endings.COMPLETED and self._stored() is endings.COMPLETED:
             return ending  # Only a hook failed.

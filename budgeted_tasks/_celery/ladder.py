@@ -7,11 +7,13 @@ they are left to the task's own limits, and the rungs here raise and kill as the
 import inspect
 import logging
 import math
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -51,6 +53,10 @@ _GUARDED = (
 #: How often a safe point yields on gevent, so that a busy task hears cancels and keeps its lease.
 _TURN = 0.02
 
+#: Kills a pool's process only while a body runs in it, even one that holds the GIL: the kernel
+#: decides, by whether the process ignores it.
+KILL_BODY = signal.SIGVTALRM
+
 _climbing: "InProcess | None" = None
 
 
@@ -77,6 +83,7 @@ class InProcess:
         if pool == "prefork":
             if _climbing is None:  # Not at the process's start: billiard resets handlers after it.
                 signal.signal(SIG_SOFT_TIMEOUT, _on_soft_signal)
+                signal.signal(KILL_BODY, signal.SIG_IGN)
             _climbing, self._thread = self, threading.get_ident()
 
     def open(self, root: Scope, soft: float | None, hard: float | None) -> None:
@@ -112,6 +119,12 @@ class InProcess:
             self._alarm.set(stop + grace if stop + grace < hard - 0.1 else (stop + hard) / 2)
 
     def run_body(self, body: Callable[[], Any]) -> Any:
+        if self._pool == "prefork":
+            signal.signal(KILL_BODY, signal.SIG_DFL)
+            try:
+                return _body(body)
+            finally:
+                signal.signal(KILL_BODY, signal.SIG_IGN)
         if self._pool != "gevent":
             return _body(body)
         import gevent
@@ -242,12 +255,13 @@ class Watch(Hold):
         own: float,
         grace: float,
         kill: Callable[[], object] | None,
+        pid: int,
     ) -> None:
         super().__init__(tag)
         self.binding, self.attempt = binding, attempt
         self._name, self._message, self._grace, self._kill = name, message, grace, kill
         self._shared, self._own, self._forced = shared, own, math.inf
-        self._alarm = Alarm(self._ring)
+        self._pid, self._alarm = pid, Alarm(self._ring)
         #: Guards `_closed`. The pool hands a process its next task only after `close`.
         self._lock = threading.Lock()
         self._closed = False
@@ -290,8 +304,17 @@ class Watch(Hold):
         whose = "its own budget" if self._own < self._shared else "the shared deadline"
         reason = f"{self._name} ran out of {whose}, and was killed {span(2 * self._grace)} later"
         ending = Ending("timed_out", reason, forced=True)
+        ledger = self.binding.ledger
         while not self._closed:
-            if clock.now() >= self._due() and self._is_running(ending):
+            if clock.now() < self._due():
+                pass
+            elif clock.now() < ledger.failed_at + ledger.lease / 2:
+                # A body that has ended may be waiting for Redis, to store its result.
+                with self._lock, suppress(ProcessLookupError):
+                    if not self._closed:
+                        self.ending = ending
+                        os.kill(self._pid, KILL_BODY)
+            elif self._is_running(ending):
                 with self._lock:
                     if not self._closed:
                         logger.error("%s did not stop, so its process is killed", self._name)
@@ -307,5 +330,5 @@ class Watch(Hold):
                 "doom", tag=self.tag, attempt=self.attempt, ending=ending.fields()
             )
         except LedgerUnavailable:
-            return True
+            return False
         return bool(reply["verdict"] == "doomed")

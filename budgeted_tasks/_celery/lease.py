@@ -14,7 +14,7 @@ from .._ledger.status import report_of
 from .._scopes import clock
 from .._scopes.lineage import tag_of
 from .._scopes.scope import Run
-from . import header, ladder, logs, messages, publishing
+from . import header, ladder, logs, messages, patience, publishing
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -65,6 +65,8 @@ class Lease(Hold):
         self.cancelled_by: str | None = None
         #: Whether the ending waits in the presence's backlog, which then lets go of the lease.
         self.deferred = False
+        #: Whether its worker is shutting down.
+        self.draining = False
         self._on_force, self._reported = on_force, False
         run.changed, run.flush = self._changed, self._flush
 
@@ -145,6 +147,9 @@ class Lease(Hold):
             publishing.send_again(self.binding, self.message, "verbatim", **options)
         except Exception:
             return False  # The broker is down too, so the message is safest here.
+        # A start that timed out may have taken place all the same.
+        given_back = {"tag": self.tag, "attempt": self.attempt, "ending": {"state": "queued"}}
+        self.presence.later(lambda: self.binding.ledger.run("finish", **given_back, unused=True))
         logger.warning("%s goes back on the queue: the ledger's Redis is down", self.run.name)
         return True
 
@@ -156,18 +161,9 @@ class Lease(Hold):
         with suppress(LedgerUnavailable):
             if not self.binding.ledger.hangs:
                 return self.presence.renew([self])
-        self.wait_for_shared_redis()
-
-    def wait_for_shared_redis(self) -> bool:
-        """If Celery cannot send or store without the ledger's Redis, wait until that is back."""
-        while self.binding.server and self.binding.server.shared:
-            time.sleep(PAUSE)
-            try:
-                self.presence.renew([self])
-            except LedgerUnavailable:
-                continue
-            return True
-        return False
+        while patience.waited(self.binding):
+            with suppress(LedgerUnavailable):
+                return self.presence.renew([self])
 
     def finish(self, ending: Ending, *, settled: bool = False) -> Record | None:
         """Record the ending, now or when the ledger is back. Returns the record, if it was now and
@@ -243,4 +239,5 @@ class Lease(Hold):
         if news.get("lost"):
             self.run.request_stop("lost", "The attempt has lost its lease")
         if news.get("drain") and self.run.journal:
+            self.draining = True
             self.run.journal.requeue("Its worker is shutting down")

@@ -78,7 +78,9 @@ def _chord_failed(
     try:
         taken = settlement.take_waiters(known_only=True)
     except LedgerUnavailable:
-        binding.presence.later(partial(settlement.take_waiters, known_only=True))
+        binding.presence.later(
+            lambda: settlement.store_waiters(settlement.take_waiters(known_only=True))
+        )
         return fail(callback, exc)
     if settlement.known and not taken:
         return None

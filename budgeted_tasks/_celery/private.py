@@ -1,11 +1,13 @@
 """Every use of a name that Celery keeps private. Check these first for a new Celery release."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from celery import Celery
 from celery._state import _task_stack, get_current_worker_task
+from celery.backends.redis import RedisBackend
 
 current_worker_task: Callable[[], Any] = get_current_worker_task
 
@@ -54,6 +56,17 @@ def for_each_backend(app: Celery, adapt: Callable[[Any], None]) -> None:
 
     adapt(app.backend)
     app._get_backend = adapted
+
+
+def free_chord(backend: Any, group: str | None) -> None:
+    """On Redis, Celery 5.7 lets the last member claim the sending of the body. If its process has
+    died with the claim, nobody else would send it. A live one is done in a moment."""
+    if isinstance(backend, RedisBackend):
+        key = backend.get_key_for_group(group, ".c")
+        if (claim := backend.get(key)) not in (None, b"done", "done"):
+            time.sleep(1)
+            if backend.get(key) == claim:
+                backend.delete(key)
 
 
 def drop_buffered(backend: Any, ids: list[str]) -> None:

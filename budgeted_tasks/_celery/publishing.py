@@ -5,13 +5,17 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from itertools import pairwise
 from typing import Any
+
+import redis
+from kombu.exceptions import OperationalError
 
 from .._ledger.ledger import BATCH, LedgerUnavailable, Record, batches
 from .._scopes import clock
 from .._scopes.lineage import CHAIN, GROUP, NOTHING, tag_of
-from . import header, messages, private, sender, workflow
+from . import header, messages, patience, private, sender, workflow
 from .binding import Binding
 from .header import NOT_ASKED, Asked, Header
 from .settling import backend_of, release_early
@@ -66,7 +70,7 @@ def send(
         return None
     options["headers"] = {**custom, header.NAME: whole[header.NAME]}
     try:
-        return original(producer, name, message, **options)
+        return publication.deliver(partial(original, producer, name, message, **options))
     except Exception:
         publication.take_back()
         raise
@@ -97,6 +101,11 @@ def _holds_budgeted(binding: Binding, name: str, embed: Message) -> bool:
     )
 
 
+def _is_awaited(message: Message, id: str) -> bool:
+    steps = workflow.waiting_on(workflow.signature_of(message), NOTHING)
+    return messages.has_waiters(message) and any(step.id == id for step in steps)
+
+
 class _Publication:
     """One send of one message."""
 
@@ -116,6 +125,8 @@ class _Publication:
         self.how = _again.get() or ("step" if role in ("step", "body", "link") else "call")
         if role in ("retry", "replacement") and self.attempt:
             self.how = "retry"
+        #: Whether it starts a workflow whose last step takes over the sender's id.
+        self.replaces = bool(request) and self.how == "call" and _is_awaited(message, request.id)
         self._undo: Record | None = None
 
     def record(self, asked: Asked) -> bool:
@@ -128,13 +139,14 @@ class _Publication:
         sent = self._header(asked)
         message[header.NAME] = header.encode(sent)
         if self.attempt:
+            self.attempt.replaced |= self.replaces or self.role == "replacement"
             self.attempt.sending(self.role, sent, messages.unix(message.get("eta")))
         plain = self.how == "call" and messages.kind_of(binding.app, message["task"]) == "plain"
         if binding.server is None or (
             plain and (self.role == "retry" or not messages.has_waiters(message))
         ):
             return True
-        if online or self.how != "call":
+        if online or self.how != "call" or self.replaces:
             try:
                 return self._obey(self._publish(sent), sent)
             except LedgerUnavailable:
@@ -170,13 +182,26 @@ class _Publication:
                     self.serializer,
                     how=self.how,
                     same=self.role == "retry" or self.how == "resend" or None,
+                    replaces=self.replaces or None,
                     attempt=attempt and attempt.briefing.attempt,
                 )
                 return reply
             except LedgerUnavailable:
-                # A step or a retry that failed for the broker's outage would be lost work.
-                if self.how == "call" or not (attempt and attempt.lease.wait_for_shared_redis()):
+                if not self._waited():
                     raise
+
+    def deliver(self, publish: Callable[[], Any]) -> Any:
+        """Repeating it is safe: of two copies with one generation, only one runs."""
+        while True:
+            try:
+                return publish()
+            except (OperationalError, redis.ConnectionError, redis.TimeoutError):
+                if not self._waited():
+                    raise
+
+    def _waited(self) -> bool:
+        """A step or a retry that failed for the broker's outage would be lost work."""
+        return (self.how != "call" or self.replaces) and patience.waited(self.binding)
 
     def _obey(self, reply: Record, sent: Header) -> bool:
         if reply["verdict"] == "send":
@@ -204,11 +229,16 @@ class _Publication:
         return False
 
     def take_back(self) -> None:
+        if self.attempt:
+            self.attempt.replaced = False
         if self.how == "retry":
             self.attempt.unsent = True
         if self._undo is not None:
-            with suppress(LedgerUnavailable):
-                self.binding.ledger.run("unpublish", **self._undo)
+            undo = partial(self.binding.ledger.run, "unpublish", **self._undo)
+            try:
+                undo()
+            except LedgerUnavailable:
+                self.binding.presence.later(undo)
 
 
 def record_send(

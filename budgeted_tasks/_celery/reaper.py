@@ -13,7 +13,7 @@ from .._ledger.presence import Hold
 from .._scopes import clock
 from . import databases, endings, hooks, messages, publishing
 from .binding import Binding
-from .settling import Settlement, stored
+from .settling import NO_FALLBACK, Settlement, stored
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -55,6 +55,7 @@ def _release(
         record["state"] == "running"
         or (record["state"] == "failed" and error is None)
         or record.get("undelivered")
+        or record.get("cause") == "adopted"
     ):
         meta = stored(binding, record["name"], record["id"])
     found = endings.in_backend(meta)
@@ -91,10 +92,20 @@ def _release(
 
 def finish(binding: Binding, settlements: list[Settlement], **how: Any) -> None:
     """Call the hooks of released endings, and give up their leases."""
+    done = []
     for settlement in settlements:
-        hooks.guarded(settlement.finish, **how)
+        record = settlement.record
+        try:
+            if settlement.fallback is not NO_FALLBACK:
+                settlement.tell_chord(states.SUCCESS, settlement.fallback)
+        except Exception:
+            logger.exception("%s[%s] cannot tell its chord yet", record["name"], record["id"])
+            done.append({"tag": record["tag"], "retry": RETRY})
+        else:
+            hooks.guarded(settlement.finish, **how)
+            done.append({"tag": record["tag"]})
     hooks.guarded(databases.close)
-    _let_go(binding, [{"tag": settlement.record["tag"]} for settlement in settlements])
+    _let_go(binding, done)
 
 
 def _let_go(binding: Binding, records: list[Record]) -> None:

@@ -100,6 +100,7 @@ class BudgetedRequest(Request):
                 own=min(own, clock.unix() + limits.budget),
                 grace=limits.grace_in(self.binding),
                 kill=partial(self.pool.terminate_job, pid, signal.SIGKILL) if prefork else None,
+                pid=pid,
             )
 
     def _end_watch(self) -> None:

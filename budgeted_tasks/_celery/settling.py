@@ -13,7 +13,7 @@ from celery.exceptions import ChordError
 from .._ledger.ledger import Record, batches, present
 from .._ledger.status import reason_of
 from .._scopes.blocks import detached
-from . import endings, hooks, messages, private, workflow
+from . import endings, hooks, messages, patience, private, workflow
 from .binding import Binding
 from .workflow import Message, Signature, Step
 
@@ -170,9 +170,8 @@ class Settlement:
     def notify(self, *, own: bool, called: Signature | None = None) -> None:
         """Tell the chord, and call error callbacks: the task's `own`, and the chord bodies' but for
         those of the body that Celery has `called`."""
-        if self.fallback is not NO_FALLBACK:
-            self.tell_chord(states.SUCCESS, self.fallback)
-        elif own and self.end.chord and not isinstance(self.backend, RedisBackend):
+        stopped = own and self.end.chord and self.fallback is NO_FALLBACK
+        if stopped and not isinstance(self.backend, RedisBackend):
             # On Redis, a chord that misses a member never fires and its keys expire. Other
             # backends would keep its count for ever.
             self.tell_chord(self.state, self.error)
@@ -201,7 +200,9 @@ class Settlement:
             "chord": end.chord,
         }
         # If this sends the body, that inherits from the member as it would in the member's process.
-        with hooks.standing_in(self.binding.app, member) as request:
+        with hooks.standing_in(self.binding.app, member) as request, patience.settling():
+            if "dead" in self.record or "deaths" in self.record:
+                private.free_chord(self.backend, end.group)
             self.backend.on_chord_part_return(request, state, result)
 
     def finish(self, *, events: str | None, traced: bool = False, ran: bool = False) -> None:

@@ -15,6 +15,7 @@ from . import (
     cancelling,
     inspecting,  # noqa: F401 (registers its command)
     messages,
+    patience,
     plain,
     private,
     sender,
@@ -72,6 +73,7 @@ def _prepare(binding: Binding) -> None:
     if not binding.in_worker:
         binding.in_worker = True
         private.for_each_backend(binding.app, partial(plain.adapt_backend, binding))
+        private.for_each_backend(binding.app, partial(patience.adapt_backend, binding))
         if celery.VERSION < (5, 7):
             signals.task_prerun.connect(sender.note_next_steps)
 

@@ -62,6 +62,8 @@ class Ledger:
         #: When a call last timed out, if none has succeeded since.
         self._timed_out_at = -math.inf
         self._clock_checked = False
+        #: When a call last failed.
+        self.failed_at = -math.inf
 
     def run(self, script: str, kept: Kept | None = None, /, **args: Any) -> Record:
         """Run `lua/<script>.lua`, whose header says what it takes and gives."""
@@ -90,6 +92,7 @@ class Ledger:
         try:
             answer = command(*args)
         except redis.RedisError as error:
+            self.failed_at = clock.now()
             if isinstance(error, redis.TimeoutError):
                 self._timed_out_at = clock.now()
             raise LedgerUnavailable(f"The ledger's Redis is unavailable: {error}") from error

@@ -1,6 +1,7 @@
 -- End an attempt: decide the task's ending, or queue it again.
 -- args: tag, attempt, ending (state "queued" for no ending), report, owner (who will settle; none
---       leaves it to a reaper), settled (nothing is left to settle), resend, death.
+--       leaves it to a reaper), settled (nothing is left to settle), resend, death,
+--       unused (the attempt never ran, and may never have been admitted).
 -- Reply: verdict ("done", "lost" or "missing") and the record.
 local rec, ending = load(args.tag), args.ending
 
@@ -23,7 +24,7 @@ local function learn()
   call('SET', key, cjson.encode(history), 'PX', DAY)
 end
 
-if not rec or unheard_of(rec, args.attempt) then
+if not rec or unheard_of(rec, args.attempt) or (args.unused and rec.attempt ~= args.attempt) then
   return reply({verdict = 'missing'})
 elseif rec.attempt ~= args.attempt or rec.source then
   if not rec.source then rec.late = ending.state == 'lost' and ending.cause or ending.state end

@@ -1,7 +1,8 @@
 -- Record a send of a task, and the steps that wait on it.
 -- args: task (the record's fields), how, attempt (the sender's), same (task, not a replacement),
 --       again (it has run before), bare (no header came), reopens, steps, origin (names their
---       workflow), aliases (group to chain), more (only steps, for now). ARGV 6, 7: the message.
+--       workflow), aliases (group to chain), more (only steps, for now), replaces (the
+--       workflow takes its sender's place, so what waits on that is not sent anew). ARGV 6, 7: the message.
 -- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
 --      "resend" by the holder of a requeued task; "resume"; "seen" a message that has no record.
 -- Reply: verdict ("send", "refuse" or "drop"); gen, since and deadline for the header; the record
@@ -53,7 +54,8 @@ for _, step in ipairs(args.steps or {}) do
     classify(old, step)
     rename(old, step)
     save(old)
-  elseif not old or (reopens and final(old) and (reopened[1] == task.id or old.origin ~= args.origin)) then
+  elseif not old or (reopens and final(old) and (reopened[1] == task.id
+                                                 or (old.origin ~= args.origin and not args.replaces))) then
     if old then
       reopened[#reopened + 1], task.since = step.id, now
       discard_message(old)
