@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 # Without cached bytecode, each of the tests' workers would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint redis-server
+.PHONY: bench demo test lint redis-server
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.demo
@@ -23,6 +23,10 @@ demo: $(VENV)/.demo
 # A file's tests stay in one process, where they share their workers.
 test: $(VENV)/.test redis-server
 	$(BIN)/pytest -n $(JOBS) --dist loadfile $(TESTS)
+
+# Such as BENCH='--quick' or BENCH='empty chains'. In full it takes about a quarter of an hour.
+bench: $(VENV)/.bench redis-server
+	@$(BIN)/python -m benchmarks $(BENCH)
 
 # mypy needs the optional libraries, which the test group has.
 lint: $(VENV)/.test
@@ -42,6 +46,6 @@ $(VENV)/pyvenv.cfg: | $(UV)
 	$(UV) venv --quiet --python $(PYTHON) $(VENV)
 
 # One for each dependency group. Bytecode is compiled now, or each new worker would start slowly.
-$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml $(VENV)/pyvenv.cfg | $(UV)
+$(VENV)/.bench $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: pyproject.toml $(VENV)/pyvenv.cfg | $(UV)
 	$(UV) pip install --quiet --compile-bytecode --python $(VENV) --editable . --group $* $(WITH:%='%')
 	@touch $@
