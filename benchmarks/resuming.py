@@ -5,6 +5,7 @@ Run from the top of the repository: python -m benchmarks.resuming
 
 import argparse
 import time
+from importlib import import_module
 from unittest import mock
 
 import psutil
@@ -37,7 +38,7 @@ def effects(count):
 WORK = {"item": loop, "batch of 500": lambda count: loop(count, 500), "effect": effects}
 
 
-@shared_task(base=bt.BudgetedTask, resumable=True, name="cost")
+@shared_task(base=bt.BudgetedTask, resumable=True)
 def cost(kind, count):
     """Counts every write to a Redis socket in the process, heartbeats included."""
     send, trips = redis.Connection.send_packed_command, 0
@@ -53,7 +54,7 @@ def cost(kind, count):
         return trips / count, (time.perf_counter() - began) / count
 
 
-@shared_task(base=bt.BudgetedTask, resumable=True, name="sizes")
+@shared_task(base=bt.BudgetedTask, resumable=True)
 def sizes(count, url):
     client, samples = redis.Redis.from_url(url), []
     marks = {count // 100, count // 10, count // 2, count}
@@ -87,4 +88,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    import_module(MODULE).main()  # So that the tasks have the names that the worker knows.

@@ -81,8 +81,8 @@ def _resumable(binding: Binding, id: str) -> Record:
         if record is None or "counts" in record:
             raise ValueError(f"No task has the id {id!r}, or its record has expired")
         task = f"{record['name']}[{id}]"
-        if "source" in record:
-            raise ValueError(f"{task} was never sent. Resume {_stopped_step(binding, record)}")
+        if "source" in record or (record.get("unsent") and record["state"] not in LIVE):
+            raise ValueError(f"{task} was never sent. {_way_on(binding, record)}")
         # A caller who has seen a failure or a death may be ahead of the record.
         shown = status(id, app=binding.app) if record["state"] in LIVE else None
         state = shown.state if shown else record["state"]
@@ -95,10 +95,11 @@ def _resumable(binding: Binding, id: str) -> Record:
     raise ValueError(f"The ending of {task} is not settled yet. Start a worker, then try again")
 
 
-def _stopped_step(binding: Binding, record: Record) -> str:
-    for step in binding.ledger.read([record["source"][:TAG_LENGTH]]):
-        return f"the step that stopped, {step['name']}[{step['id']}]"
-    return "the step before it that stopped"
+def _way_on(binding: Binding, record: Record) -> str:
+    for step in binding.ledger.read([record.get("source", "")[:TAG_LENGTH]]):
+        if step.get("resumable") and not step.get("unsent"):
+            return f"Resume the step that stopped, {step['name']}[{step['id']}]"
+    return "The step before it cannot be resumed, so send the workflow again"
 
 
 def _timeless(lineage: Lineage) -> Lineage:

@@ -6,8 +6,8 @@ from tests.resuming.tasks import MODULE
 
 @pytest.fixture(scope="session")
 def resuming_stack():
-    with Stack(MODULE) as stack:
-        stack.worker(concurrency=3)
+    with Stack(MODULE, accept_content=["json", "pickle"]) as stack:
+        stack.worker(concurrency=3, env={"C_FORCE_ROOT": "1"})
         yield stack
 
 

@@ -1,6 +1,7 @@
 """Deploys, deaths, stalls and a ledger that fails."""
 
 import contextlib
+import itertools
 from functools import partial
 
 import psutil
@@ -8,8 +9,11 @@ import pytest
 
 import budgeted_tasks as bt
 from budgeted_tasks._scopes.lineage import tag_of
+from budgeted_tasks.testing import Kit
 from tests.harness import Redis, wait_until
 from tests.resuming.tasks import MODULE, after, paced, pay, rows
+from tests.testing import tasks as kit_tasks
+from tests.testing.tasks import world
 
 
 def done(stack, result):
@@ -20,12 +24,16 @@ def works_on(stack, worker, result):
     return any(entry["worker"] == worker.name for entry in stack.notes(result, "row"))
 
 
-def test_on_sigterm_each_pool_exits_and_another_worker_goes_on(new_stack):
+@pytest.mark.parametrize(
+    "pools",
+    ["prefork solo", pytest.param("threads solo gevent prefork", marks=pytest.mark.slow)],
+)
+def test_on_sigterm_the_worker_exits_and_another_goes_on(new_stack, pools):
     stack = new_stack(MODULE)
     with bt.budget("10m") as block:
         last = (paced.s(10**6) | after.s()).delay()
     result, worker = last.parent, None
-    for pool in ("prefork", "threads", "solo", "gevent", "solo"):
+    for pool in pools.split():
         leaving, worker = worker, stack.worker(pool=pool, concurrency=1, wait=False).container
         if leaving:
             leaving.kill("SIGTERM")
@@ -40,18 +48,21 @@ def test_on_sigterm_each_pool_exits_and_another_worker_goes_on(new_stack):
     assert {entry["retries"] for entry in stack.notes(result, "started")} == {0}
 
 
-def test_a_shutdown_waits_for_the_effect_in_hand(new_stack):
+@pytest.mark.parametrize(
+    "pool", ["prefork", *(pytest.param(p, marks=pytest.mark.slow) for p in ("threads", "gevent"))]
+)
+def test_a_shutdown_waits_for_the_effect_in_hand_but_other_tasks_move_on(new_stack, pool):
     stack = new_stack(MODULE)
-    worker = stack.worker(concurrency=2)
-    paying, looping = pay.delay("hold", then="hold"), rows.delay(2, [1])
-    stack.saw(paying, "holding"), stack.saw(looping, "holding")
-    worker.container.kill("SIGTERM")
-    assert stack.saw(looping, "stopped")["cause"] == "requeue"
-    assert bt.status(paying.id).state == "running"
+    leaving = stack.worker(pool=pool, concurrency=3).container
+    paying, looping = pay.delay("hold", then="hold"), paced.delay(10**6)
+    stack.saw(paying, "holding"), stack.saw(looping, "row")
+    staying = stack.worker(pool="threads").container
+    leaving.kill("SIGTERM")
+    wait_until(partial(works_on, stack, staying, looping), 20, "the other worker to go on")
+    assert (bt.status(paying.id).state, leaving.status) == ("running", "running")
     stack.open(paying)
-    assert worker.container.wait(20) == 0
-    assert (bt.status(paying.id).uncertain, stack.notes(paying, "caught")) == ((), [])
-    assert (bt.status(looping.id).state, looping.ready()) == ("queued", False)
+    assert leaving.wait(20) == 0
+    assert (paying.get(timeout=30), len(stack.notes(paying, "do"))) == ("ch_1", 1)
 
 
 @pytest.mark.parametrize("acks_late", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -107,6 +118,7 @@ def test_an_attempt_that_has_lost_its_lease_writes_no_progress(stack):
     assert done(stack, result) == [0, 1, 2, 1, 3]  # Only the row in hand was repeated.
 
 
+@pytest.mark.slow
 def test_an_attempt_that_has_lost_its_lease_starts_no_effect(stack):
     result = pay.delay(wait=True)
     with cut_off(stack, result):
@@ -117,6 +129,7 @@ def test_an_attempt_that_has_lost_its_lease_starts_no_effect(stack):
     assert stack.notes(result, "do") == []
 
 
+@pytest.mark.slow
 def test_an_effect_that_a_lost_attempt_completes_is_not_done_again(stack):
     result = pay.delay("block")
     with cut_off(stack, result):
@@ -179,3 +192,23 @@ def test_through_a_ledger_outage_no_effect_runs_unrecorded_and_nothing_is_lost(n
     assert stack.reaches(late, "timed_out").uncertain == ()
     assert bt.resume(late.id, budget="1m").get(timeout=30) == "ch_1"
     assert [len(stack.notes(result, "do")) for result in (before, during, late)] == [1, 1, 1]
+
+
+def test_a_ledger_call_whose_reply_is_lost_counts_once():
+    """Each call reaches the scripts twice, as after a timeout."""
+    world.clear()
+    with Kit(kit_tasks.app) as kit:
+        ledger, calls = kit.app.budgeted_tasks.ledger, itertools.count()
+        real = ledger.run
+
+        def run(script, *kept, **args):
+            reply = real(script, *kept, **args)
+            if script in ("journal", "effect") and next(calls) % 2 == 0:
+                raise bt.LedgerUnavailable("The reply was lost")
+            return reply
+
+        ledger.run = run
+        result = kit_tasks.careful.delay(verify=False)
+        kit.run()
+        status = bt.status(result.id)
+    assert (status.state, status.confirmed, world["charges"]) == ("completed", 3, [1, 2, 3])

@@ -94,6 +94,14 @@ def test_the_rest_of_the_chain_follows_a_resume(stack):
     assert stack.events(last) == stack.events(last.parent) == ["started"]
 
 
+def test_a_step_that_never_got_its_argument_is_not_resumed(stack):
+    last = (plain.s(1).set(countdown=600) | rows.s()).delay()
+    bt.cancel(last.id)
+    stack.reaches(last, "cancelled")
+    with pytest.raises(ValueError, match=r"never sent.*send the workflow again"):
+        bt.resume(last.id)
+
+
 def test_a_chord_later_in_the_chain_follows_a_resume(stack):
     first = rows.s(2, [1])
     id = first.freeze().id
@@ -121,6 +129,12 @@ def test_a_task_cancelled_before_it_started_can_be_resumed(stack):
     result = rows.apply_async((2,), countdown=600)
     bt.cancel(result.id)
     assert bt.resume(result.id).get(timeout=30) == 2
+
+
+def test_a_resume_keeps_the_serializer_of_the_first_send(stack):
+    # JSON would make the set a list, or refuse it.
+    result = cancelled(stack, rows.apply_async((3, {1}), serializer="pickle"), 1)
+    assert bt.resume(result.id).get(timeout=30) == 3
 
 
 def test_an_expired_shared_deadline_needs_a_new_budget(stack):

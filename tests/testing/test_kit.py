@@ -205,6 +205,7 @@ def test_the_kit_overrides_eager_mode_and_leaves_the_app_as_it_was():
         assert bt.remaining() < 60
 
 
+@pytest.mark.slow
 def test_the_fixtures_load_as_a_plugin(tmp_path):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["budgeted_tasks.testing"]')
     (tmp_path / "test_it.py").write_text(
