@@ -61,7 +61,7 @@ def main():
     with Stack(kind="redis") as stack:
         fill(stack.app.budgeted_tasks.ledger, options.records)
         context = CLIContext(stack.app, no_color=True, workdir=None)
-        print("| `ls` with | Tasks listed | Median | Slowest |\n| --- | ---: | ---: | ---: |")
+        print("| Options | Tasks listed | Median | Slowest |\n| --- | ---: | ---: | ---: |")
         for case in CASES:
             times = []
             for _ in range(options.runs):
