@@ -27,6 +27,7 @@ from .._scopes.values import Duration
 from . import endings, header, private, sender
 from .attempt import Attempt
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
+from .ladder import Watch
 from .request import BudgetedRequest, pool_name
 from .settling import NO_FALLBACK
 
@@ -143,7 +144,14 @@ class BudgetedTask(Task):
             "pool_kind": pool_name(consumer.pool),
         }
         self.Request = type(own.__name__, bases, known)
-        return super().start_strategy(app, consumer, **kwargs)
+        handle = super().start_strategy(app, consumer, **kwargs)
+
+        def receive(message: Any, *args: Any, **options: Any) -> Any:
+            # An idle consumer notices a shutdown only at its next event, which may be the very task
+            # that has left it. Celery would keep that until the worker's other tasks have ended.
+            return message.requeue() if Watch.draining else handle(message, *args, **options)
+
+        return receive if self.resumable else handle
 
 
 def _set_tracer(task: BudgetedTask, tracer: Callable[..., Any] | None) -> None:
