@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
+from importlib import import_module
 from uuid import UUID
 
 from celery import current_task, shared_task
@@ -218,11 +219,11 @@ def pay_in_threads(with_context):
 @resumable(bind=True)
 def post(self, library, urls, verify=None, rejects=False):
     """Makes the requests, each "METHOD URL", inside one effect. A retry makes none."""
-    from budgeted_tasks.clients import httpx, requests
+    module = import_module(f"budgeted_tasks.clients.{library}")
 
     def do(token):
         note("do")
-        with requests.Session() if library == "requests" else httpx.Client() as client:
+        with module.Session() if library == "requests" else module.Client() as client:
             for request in urls if first_time("do") else ():
                 client.request(*request.split())
         return "sent"

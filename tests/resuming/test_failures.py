@@ -89,6 +89,10 @@ def test_a_row_that_kills_every_attempt_is_given_up_with_the_count_of_confirmed_
     assert len(stack.notes(paying, "do")) == 1
 
 
+def addresses(process):
+    return {f"{socket.laddr.ip}:{socket.laddr.port}" for socket in process.net_connections()}
+
+
 @contextlib.contextmanager
 def cut_off(stack, *results):
     """Freeze the tasks' processes and drop their connections, as if their host had vanished."""
@@ -96,7 +100,7 @@ def cut_off(stack, *results):
     try:
         for process in processes:
             process.suspend()
-            own = {f"{c.laddr.ip}:{c.laddr.port}" for c in process.net_connections()}
+            own = addresses(process) - addresses(process.parent())  # A new child inherits some.
             for client in stack.redis.client.client_list("pubsub"):
                 if client["addr"] in own:
                     stack.redis.client.client_kill(client["addr"])

@@ -10,7 +10,11 @@ from tests.clients.http import servers
 from tests.harness import wait_until
 from tests.resuming.tasks import post
 
-both = pytest.mark.parametrize("library", ["requests", "httpx"])
+
+@pytest.fixture(params=["requests", "httpx"])
+def library(request):
+    pytest.importorskip(request.param)
+    return request.param
 
 
 @pytest.fixture
@@ -25,7 +29,6 @@ def refusing():
         yield url
 
 
-@both
 @pytest.mark.parametrize("rejects", [False, True])
 def test_a_write_with_no_reply_leaves_the_effect_in_doubt(stack, server, library, rejects):
     result = post.delay(library, [f"POST http://{server.host}/hang_up"], rejects=rejects)
@@ -36,20 +39,17 @@ def test_a_write_with_no_reply_leaves_the_effect_in_doubt(stack, server, library
     assert (bt.status(result.id).uncertain, len(server.seen)) == ((), 1)
 
 
-@both
 def test_a_write_that_was_never_sent_leaves_no_doubt(stack, refusing, library):
     result = post.delay(library, [f"POST {refusing}"])
     assert stack.reaches(result, "failed").uncertain == ()
     assert bt.resume(result.id).get(timeout=30) == "sent"
 
 
-@both
 def test_an_unsent_request_does_not_clear_what_came_before_it(stack, server, refusing, library):
     for requests in ([f"POST http://{server.host}/ok", f"POST {refusing}"], [f"GET {refusing}"]):
         assert stack.reaches(post.delay(library, requests), "failed").uncertain == ("order-1",)
 
 
-@both
 def test_a_write_that_verify_has_settled_is_no_longer_uncertain(stack, server, library):
     result = post.delay(library, [f"POST http://{server.host}/hang_up"], "found")
     assert result.get(timeout=30) == "ch_found"
