@@ -30,11 +30,11 @@ picks = st.integers(0, 3)
 
 
 class SetClock(redis.Redis):
-    """Its scripts take the time from a key, so that leases lapse when the test says."""
+    """Its scripts take the time as an argument, so that leases lapse when the test says."""
 
     def register_script(self, script):
         assert NOW in script
-        return super().register_script(script.replace(NOW, "local now = 0 + call('GET', 'now')"))
+        return super().register_script(script.replace(NOW, "local now = args.now"))
 
 
 class Transitions(RuleBasedStateMachine):
@@ -45,14 +45,13 @@ class Transitions(RuleBasedStateMachine):
         self.model, self.names = Model(now=2 * 10**12), ledger.announce(names)
         #: Every message that was sent, and every attempt that began. Any of them may turn up late.
         self.messages, self.attempts = [], []
-        for owner in OWNERS:
-            self.set_connection(owner, True)
+        self.set_connection("one", True)
+        self.set_connection("two", False)
 
     def run(self, script, *kept, **args):
         """The model goes second, at the same time."""
         self.model.now += 1
-        self.redis.set("now", self.model.now)
-        reply = self.ledger.run(script, *kept, **args)
+        reply = self.ledger.run(script, *kept, now=self.model.now, **args)
         self.seen.add((script, reply.get("verdict")))
         return reply
 
@@ -85,9 +84,14 @@ class Transitions(RuleBasedStateMachine):
         items = [item for item in items if which(*item)]
         return items[-1 - index % len(items)] if items else None
 
-    @initialize(budget=budgets)
-    def begin(self, budget):
-        self.call("first", budget)
+    @initialize(limits=st.tuples(budgets, budgets, budgets))
+    def begin(self, limits):
+        """With attempts under way, which is where most can go wrong."""
+        for id, budget, owner in zip(
+            ("alone", "member", "first"), limits, OWNERS * 2, strict=False
+        ):
+            self.call(id, budget)
+            self.start(0, owner)
 
     @rule(id=st.sampled_from(["first", "member", "alone"]), budget=budgets)
     def call(self, id, budget):
@@ -105,14 +109,16 @@ class Transitions(RuleBasedStateMachine):
     def send_the_next_step(self):
         self.publish("next", "step", self.model.step)
 
-    @rule(index=picks)
-    def retry(self, index):
+    @rule(index=picks, then_finish=st.booleans())
+    def retry(self, index, then_finish):
         tasks = self.model.tasks
         if found := self.pick(self.attempts, index, lambda id, *_: tasks[id].state != "queued"):
             id, _, attempt, _ = found
             self.publish(
                 id, "retry", lambda: self.model.retry(id, attempt), attempt=attempt, same=True
             )
+            if then_finish:  # As after `replace`, where the body seems to have completed.
+                self.end(found, "completed", settled=True, resend=False)
 
     @rule(index=picks)
     def resend(self, index):
@@ -154,14 +160,17 @@ class Transitions(RuleBasedStateMachine):
     )
     def finish(self, index, state, settled, resend):
         if found := self.pick(self.attempts, index):
-            id, _, attempt, owner = found
-            live, how = self.model.is_live(id, attempt), {"settled": settled, "resend": resend}
-            ending = {"state": state, "stops": state in ("cancelled", "timed_out")}
-            args = {"tag": tag_of(id), "attempt": attempt, "owner": owner, "ending": ending}
-            verdict = self.run("finish", **args, **how)["verdict"]
-            assert (verdict == "done") == (self.model.tasks[id].attempt == attempt)
-            if live:
-                self.model.finish(id, state, owner, **how)
+            self.end(found, state, settled, resend)
+
+    def end(self, found, state, settled, resend):
+        id, _, attempt, owner = found
+        live, how = self.model.is_live(id, attempt), {"settled": settled, "resend": resend}
+        ending = {"state": state, "stops": state in ("cancelled", "timed_out")}
+        args = {"tag": tag_of(id), "attempt": attempt, "owner": owner, "ending": ending}
+        verdict = self.run("finish", **args, **how)["verdict"]
+        assert (verdict == "done") == (self.model.tasks[id].attempt == attempt)
+        if live:
+            self.model.finish(id, state, owner, **how)
 
     @rule(name=st.sampled_from([*SCOPES, "block"]))
     def cancel(self, name):
@@ -170,7 +179,7 @@ class Transitions(RuleBasedStateMachine):
 
     @rule(
         owner=owners,
-        seconds=st.sampled_from([0, 4, 4, 19]),
+        seconds=st.sampled_from([4, 0, 4, 7, 19]),
         outage=st.sampled_from([False, False, True]),
         state=st.sampled_from(["queued", "unknown", None]),
         resend=st.booleans(),
@@ -298,7 +307,7 @@ def test_the_scripts_agree_with_the_model_in_any_order(server):
         run_state_machine_as_test(
             seed(3)(lambda: Transitions(ledger, pubsub, names, seen)),
             settings=settings(
-                max_examples=50,
+                max_examples=80,
                 stateful_step_count=50,
                 deadline=None,
                 database=None,
