@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from .driver import GRACE, LEASE
 from .evidence import LIVE, Evidence
@@ -29,6 +30,13 @@ class Checker(Evidence):
         for task in self.tasks.values():
             if task.state is None:
                 self.check_never_sent(task)
+            elif task.id in self.stuck and self.half_sent(task):
+                # Ours, not Celery's: a record is written before its message, and the two cannot
+                # be one write. The send never returned, so no caller was given the id.
+                self.tolerated["left queued by a task killed in the midst of sending it"].append(
+                    task.id
+                )
+                continue
             elif self.check_one_ending(task):
                 self.check_starts(task)
                 self.check_state(task)
@@ -51,6 +59,15 @@ class Checker(Evidence):
         ran = self.about("start", task.id)
         self.require(sender and not sent and not ran, "every id has a record", task.id)
 
+    def half_sent(self, task):
+        plan = task.steps[0]["plan"]
+        if "attempt" not in plan or task.attempts:
+            return False
+        attempts = self.tasks[plan["id"]].attempts
+        sender = next(a for a in attempts if a.record["attempt"] == plan["attempt"])
+        sent = any(entry["attempt"] == plan["attempt"] for entry in self.about("sent", plan["id"]))
+        return not sent and not sender.end and self.died(sender)
+
     def check_one_ending(self, task):
         since = task.records[task.records.index(task.ending) :] if task.ending else []
         states = {record["state"] for record in since} | {task.state}
@@ -64,7 +81,8 @@ class Checker(Evidence):
         self.require(admitted, "nothing starts without a lease", task.id)
         for before, attempt in zip([None, *task.attempts], task.attempts, strict=False):
             if any(record.get("dead") == attempt.record["attempt"] for record in task.records):
-                dead = self.died(attempt) or task.ending.get("forced")
+                doomed = any(record.get("doom", {}).get("forced") for record in task.records)
+                dead = self.died(attempt) or (doomed and self.had_no_time(task, attempt))
                 self.require(dead, "no live attempt is declared dead", task.id)
             if not attempt.start:
                 continue
@@ -131,6 +149,12 @@ class Checker(Evidence):
     def climbed(self, task, attempt):
         at = attempt.end["time"] if attempt.end else task.ending["ended"] / 1000
         return self.has_cause(task, at - GRACE, forced=True)
+
+    def had_no_time(self, task, attempt):
+        """Whether the last rung was due. It may hit a task that has just stored its result."""
+        states = (replace(task, state=state) for state in ("cancelled", "timed_out"))
+        by = attempt.over + 0.3 - 2 * GRACE
+        return any(self.has_cause(as_if, by, forced=True) for as_if in states)
 
     def has_cause(self, task, by=None, forced=False):
         """Whether it had been cancelled, or its time was up, as its state says."""
