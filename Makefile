@@ -24,7 +24,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test redis-server
 	$(BIN)/pytest -n $(JOBS) --dist loadfile $(TESTS)
 
-# Such as BENCH='--quick' or BENCH='empty chains'. In full it takes about a quarter of an hour.
+# Such as BENCH='--quick' or BENCH='empty chains'. Run it on a quiet Linux machine.
 bench: $(VENV)/.bench redis-server
 	@$(BIN)/python -m benchmarks $(BENCH)
 

@@ -86,26 +86,41 @@ def cost(plan):
     yield Figure("Redis, connections of that worker and a sender", [ours], {STOCK: [stock]})
 
 
-def _tenfold(plan, name, sides, workload, size, repeats):
-    """The same number of tasks, in workflows of `size` and of ten times that."""
+#: Unlike `used_memory`, this leaves out clients' buffers, which would drown one small workflow.
+_WEIGH = """local sum = 0
+for _, key in ipairs(redis.call('KEYS', '*')) do
+  sum = sum + (redis.call('MEMORY', 'USAGE', key, 'SAMPLES', 0) or 0)
+end
+return sum"""
 
-    def measure(case):
-        rig, factor = case
-        peak = before = rig.stored()
-        call = rig.start(workload, 10 * repeats // factor, size=size * factor)
+
+def _tenfold(plan, name, sides, workload, size, counts):
+    """Workflows of `size` and of ten times that. `counts` says how many of each run at once."""
+
+    def start(rig, factor):
+        count = counts[factor == 10]
+        return rig.start(workload, count, size=size * factor), count * size * factor
+
+    def took(case):
+        call, tasks = start(*case)
+        return call.get(10 * sender.PATIENCE) * 1e6 / tasks
+
+    def weight(case):
+        weigh = partial(case[0].redis.eval, _WEIGH, 0)
+        peak = before = weigh()
+        call, tasks = start(*case)
         while not call.ready():
             call.wait(0.025)
-            peak = max(peak, rig.stored())
-        tasks = 10 * repeats * size
-        return {
-            "time, µs": call.get() * 1e6 / tasks,
-            "peak in Redis, bytes": (peak - before) / tasks,
-        }
+            peak = max(peak, weigh())
+        call.get()
+        return (peak - before) / tasks
 
+    for rig in sides.values():
+        _fill(rig, 100)  # Past the size at which Redis changes how it stores an index.
     cases = {(side, factor): (rig, factor) for side, rig in sides.items() for factor in (1, 10)}
-    found = alternate(min(plan.rounds, 3), cases, measure)
-    for key in found["ours", 1][0]:
-        at = {case: column(samples, key) for case, samples in found.items()}
+    # Weighing slows Redis, so it has a round of its own.
+    weights, durations = alternate(1, cases, weight), alternate(min(plan.rounds, 3), cases, took)
+    for key, at in (("time, µs", durations), ("peak in Redis, bytes", weights)):
         beside = {f"at {size}": at["ours", 1]}
         if "stock" in sides:
             beside["stock Celery's ratio"] = ratios(at["stock", 10], at["stock", 1])
@@ -117,14 +132,14 @@ def _tenfold(plan, name, sides, workload, size, repeats):
 
 def growth(plan):
     """What a task costs at ten times the usual size, as a ratio to its cost at the usual size."""
-    tenfold, repeats = partial(_tenfold, plan), plan.size(3)
+    tenfold = partial(_tenfold, plan)
     with rigs("ours", "stock") as sides:
-        yield from tenfold("Chains of", sides, sender.chains, 10, repeats)
-        yield from tenfold("Fan-out of", sides, sender.chords, plan.size(100, 10), 1)
-        yield from tenfold("Subtasks to a depth of", sides, sender.subtasks, 5, 2 * repeats)
+        yield from tenfold("Chains of", sides, sender.chains, 10, (10, 1))
+        yield from tenfold("Fan-out of", sides, sender.chords, plan.size(100, 10), (1, 1))
+        yield from tenfold("Subtasks to a depth of", sides, sender.subtasks, 5, (20, 2))
     with rigs("ours", worker_pool="threads", worker_concurrency=100) as sides:
         sides["ours"].call(sender.running, 1, 100)  # Starts the threads.
-        yield from tenfold("Running threads:", sides, sender.running, 10, 1)
+        yield from tenfold("Running threads:", sides, sender.running, 10, (1, 1))
     yield from _stored_records(plan)
 
 
@@ -162,24 +177,28 @@ def soak(plan):
     batches, retention = plan.size(200, 5), 5
 
     def run(count):
-        for _ in range(count):
-            rig.call(sender.mixture)
-        return {name: rig.gauge(read) for name, (read, _) in _GAUGES.items()}
+        for _ in range(count):  # Nothing is timed, so both sides can run at once.
+            for call in [rig.start(sender.mixture) for rig in sides.values()]:
+                call.get(sender.PATIENCE)
+        return {
+            (side, gauge, part): value
+            for side, rig in sides.items()
+            for gauge, (read, _) in _GAUGES.items()
+            for part, value in rig.gauge(read).items()
+        }
 
-    with Rig("ours", result_expires=60, budget_retention=retention) as rig:
+    with rigs("ours", "stock", result_expires=60, budget_retention=retention) as sides:
         before, after = run(batches // 5), run(batches - batches // 5)
         time.sleep(retention + 1)
-        lives = {key: rig.redis.ttl(key) for key in rig.redis.scan_iter("budget:*", 1000)}
-    name = f"Soak of {500 * batches:,}"
+        ledger = sides["ours"].redis
+        lives = {key: ledger.ttl(key) for key in ledger.scan_iter("budget:*", 1000)}
+    name, grown = f"Soak of {500 * batches:,}", {key: after[key] - before[key] for key in after}
     for gauge, (_, allowed) in _GAUGES.items():
         for part in ("sender", "worker main", "pool children"):
-            grown, beside = (
-                after[gauge][part] - before[gauge][part],
-                {"from": [before[gauge][part]]},
-            )
-            yield Figure(
-                f"{name}: growth of {part}, {gauge}", [grown], beside, Target(worst=allowed)
-            )
+            ours, stock = grown["ours", gauge, part], grown["stock", gauge, part]
+            # Celery's own buffers fill too, which is not held against the library.
+            target = Target(worst=round(allowed + max(0, stock), 1))
+            yield Figure(f"{name}: growth of {part}, {gauge}", [ours], {STOCK: [stock]}, target)
     endless = sum(ttl == -1 for ttl in lives.values())
     records = sum(key.startswith(b"budget:t:") for key in lives)
     yield Figure(f"{name}: keys with no expiry", [endless], target=Target(worst=0))

@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -82,7 +83,8 @@ class Rig:
         return {name: sum(map(read, found)) for name, found in self.processes().items()}
 
     def cpu(self):
-        return self.gauge(lambda process: sum(process.cpu_times()[:2]))
+        """Seconds used, by Linux's `clock_getcpuclockid`: psutil counts in steps of 10 ms."""
+        return self.gauge(lambda process: time.clock_gettime(~process.pid << 3 | 2))
 
     def stored(self):
         """Redis's `used_memory`, less its clients' buffers."""

@@ -7,7 +7,7 @@ import time
 from datetime import datetime
 from functools import partial
 
-from celery import chain, chord, group
+from celery import chain, chord, group, uuid
 from celery.contrib.abortable import AbortableAsyncResult
 
 from . import work
@@ -82,16 +82,18 @@ def subtasks(count, size):
 
 
 def running(count, size):
-    """Start `size` waiting tasks side by side and cancel them, `count` times over."""
-    began = time.monotonic()
-    for _ in range(count):
-        members = group([app.tasks["stoppable"].si("waiting") for _ in range(size)]).delay()
-        for _ in range(size):
-            work.noted("started")
+    """Start `count` groups of waiting tasks side by side, and cancel them."""
+    began, pause = time.monotonic(), 0.3
+    waiting = app.tasks["stoppable"].si
+    groups = [group([waiting("waiting") for _ in range(size)]).delay() for _ in range(count)]
+    for _ in range(count * size):
+        work.noted("started")
+    time.sleep(pause)  # For Redis's memory to be read while they all run.
+    for members in groups:
         bt.cancel(members.id)
         members.get(PATIENCE, propagate=False)
     work.client.delete("note:cleanup")
-    return time.monotonic() - began
+    return time.monotonic() - began - pause
 
 
 def lookups(count):
@@ -109,7 +111,8 @@ def mixture():
     chords(1, size=99)
     for _ in range(5):
         cancel_once("waiting", 0)
-        app.tasks["job"].apply_async([0.002], budget=0.001).get(PATIENCE, propagate=False)
+        limit = {"budget" if bt else "expires": 0.001}
+        app.tasks["job"].apply_async([0.002], **limit).get(PATIENCE, propagate=False)
 
 
 # Stopping one task
@@ -191,10 +194,18 @@ def useful_rate(task, seconds, rate, limit, option, warm_up, window):
 
 def queue_group(size, deadline=None):
     global held
+    began = time.monotonic()
     with bt.budget(deadline=deadline) if deadline else contextlib.nullcontext():
         held = group(_jobs(size)).apply_async(queue=BACKLOG)
     # Or Redis would pile up every result for a subscriber that is not reading.
     app.backend.result_consumer.stop()
+    return time.monotonic() - began
+
+
+def name_group(size):
+    """Stock Celery's revoke reads only the ids, so minutes of sending can be saved."""
+    global held
+    held = app.GroupResult(uuid(), [app.AsyncResult(uuid()) for _ in range(size)])
 
 
 def cancel_group():

@@ -95,22 +95,22 @@ def deaths(plan):
 
 
 def _settling(rig, size, stop):
-    """Watch the results arrive after `stop()`, which returns when the members were stopped."""
+    """Seconds until the first of `size` results, and their rate, from the time of `stop()`."""
     with rig.redis.pubsub() as results:
         results.psubscribe("celery-task-meta-*")
         results.get_message(timeout=10)
         began, arrived = stop(), {}
         while len(arrived) < size and (message := results.get_message(timeout=30)):
             arrived.setdefault(message["channel"], time.time() - began)
-    assert len(arrived) == size or rig.side == "stock", f"{len(arrived)} of {size} were settled"
-    return min(arrived.values(), default=30), len(arrived) / max(arrived.values(), default=30)
+    assert len(arrived) == size, f"{len(arrived)} of {size} were settled"
+    return min(arrived.values()), len(arrived) / max(arrived.values())
 
 
-def _scripts(rig):
-    """Milliseconds that each script has blocked Redis since the last look, from its SLOWLOG."""
+def _blocked(rig):
+    """Milliseconds that each call of ours has blocked Redis since the last look, by SLOWLOG."""
     entries = rig.redis.slowlog_get(-1)
     rig.redis.slowlog_reset()
-    found = [each["duration"] for each in entries if each["command"].upper().startswith(b"EVAL")]
+    found = [each["duration"] for each in entries if b" budget:" in each["command"]]
     return times(0.001, found) or [0.1]
 
 
@@ -123,14 +123,14 @@ def group(plan):
         return began
 
     with Rig("stock") as rig:
-        rig.call(sender.queue_group, size)
-        settled["stock"] = _settling(rig, size, partial(stop, rig))
+        rig.call(sender.name_group, size)
+        settled["stock"] = _settling(rig, min(size, 5000), partial(stop, rig))
     with Rig("ours") as rig:
         rig.redis.config_set("slowlog-log-slower-than", 100, "slowlog-max-len", 10**6)
         rig.call(sender.queue_group, size)
-        sending = _scripts(rig)
+        sending = _blocked(rig)
         settled["ours"] = _settling(rig, size, partial(stop, rig))
-        sweeping = _scripts(rig)
+        sweeping = _blocked(rig)
     name, peer, blocks = f"Cancel a group of {size:,}", "`GroupResult.revoke`", Target(worst=10)
     ours, stock = ([returned[side] * 1000] for side in ("ours", "stock"))
     yield Figure(f"{name}: returns, ms", ours, {peer: stock}, Target(worst=50))
@@ -143,7 +143,8 @@ def expiry(plan):
     """A queued group of 3,000 reaches its deadline beside one live worker."""
     size = plan.size(3000, 500)
     with Rig("ours") as rig:
-        due = datetime.now(UTC) + timedelta(seconds=2 + size * 0.004)
+        sending = rig.call(sender.queue_group, 100) * size / 100
+        due = datetime.now(UTC) + timedelta(seconds=1 + 2 * sending)
         rig.call(sender.queue_group, size, due)
         assert datetime.now(UTC) < due, "The group was still being sent at its deadline"
         first, rate = _settling(rig, size, due.timestamp)

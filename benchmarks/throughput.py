@@ -80,8 +80,10 @@ def _useful(plan, rounds, loads):
     def measure(load, policy):
         side, task, option = policy
         rate, window = load * capacity, plan.size(3)
-        useful = sides[side].call(sender.useful_rate, task, WORK, rate, LIMIT, option, 1, window)
-        return 100 * useful / capacity
+        # Counting begins once the excess has had time to build a backlog as long as the limit.
+        warm_up = 1 + (LIMIT / (load - 1) if load > 1 else 0)
+        arguments = task, WORK, rate, LIMIT, option, warm_up, window
+        return 100 * sides[side].call(sender.useful_rate, *arguments) / capacity
 
     with rigs("ours", "stock") as sides:
         count = 40 * CHILDREN
@@ -90,7 +92,7 @@ def _useful(plan, rounds, loads):
 
 
 def overload(plan):
-    """Work finished in time at twice the capacity, once the first second has filled the queue."""
+    """Work finished in time at twice the capacity, once a backlog has built up."""
     useful = _useful(plan, plan.size(min(plan.rounds, 3)), [2])[2]
     name = 'Finished in time at twice the capacity with `needs="auto"`, % of capacity'
     yield Figure(name, useful.pop(AUTO), useful, Target(90, floor=True))
@@ -98,7 +100,7 @@ def overload(plan):
 
 def sweep(plan):
     """The same at several loads, drawn to --plot."""
-    useful = _useful(plan, 1, [0.5, 0.9, 1.25, 2, 3] if plan.plot else [0.5, 3])
+    useful = _useful(plan, 1, [0.5, 0.9, 1.5, 2, 3] if plan.plot else [0.5, 3])
     if plan.plot:
         _draw(useful, plan.plot)
     for load, found in useful.items():
