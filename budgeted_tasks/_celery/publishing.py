@@ -152,6 +152,11 @@ class _Publication:
             except LedgerUnavailable:
                 if _again.get():
                     raise
+        if self.how == "call" and not self.replaces:
+            # If the broker fails too, what a chord's earlier members have recorded must go.
+            origin, steps, _ = _waiters(binding, message, sent)
+            self._undo = {"tag": tag_of(str(message["id"])), "gen": sent.gen, "origin": origin}
+            self._undo["steps"] = [step["tag"] for step in steps] or None
         logger.warning(
             "%s[%s] gets its record when it starts: the ledger's Redis is down",
             message["task"],
@@ -235,10 +240,32 @@ class _Publication:
             self.attempt.unsent = True
         if self._undo is not None:
             undo = partial(self.binding.ledger.run, "unpublish", **self._undo)
-            try:
-                undo()
-            except LedgerUnavailable:
-                self.binding.presence.later(undo)
+            with suppress(LedgerUnavailable):
+                if self.binding.ledger.answers():
+                    undo()
+                    return
+            self.binding.presence.later(undo)
+
+
+def _waiters(
+    binding: Binding, message: Message, sent: Header
+) -> tuple[str, list[Record], dict[str, str]]:
+    """The origin, steps and aliases that `lua/publish.lua` takes."""
+    app, origin = binding.app, tag_of(str(message["id"]))
+    steps: list[Record] = []
+    aliases: dict[str, str] = {}
+    signature = workflow.signature_of(message)
+    around = workflow.frames_of(signature)
+    origin = next((frame.tag for frame in around if frame.kind == GROUP), origin)
+    for outer, frame in pairwise(around):
+        if outer.kind == CHAIN and frame.kind == GROUP:
+            aliases[frame.tag] = outer.tag
+    for step in workflow.waiting_on(signature, sent.lineage):
+        if step.signature is None:
+            aliases[tag_of(step.id)] = step.lineage.levels[-1][-1].tag
+        else:
+            steps.append(messages.step_fields(app, step, message.get("root_id")))
+    return origin, steps, aliases
 
 
 def record_send(
@@ -247,22 +274,9 @@ def record_send(
     """Tell the ledger of a send. Returns its reply, and what `unpublish` needs to take it back."""
     app, ledger = binding.app, binding.ledger
     task = messages.task_fields(app, message, sent)
-    steps: list[Record] = []
-    aliases: dict[str, str] = {}
-    origin = task["tag"]
     # A workflow's first send records all its steps, so the later ones need not.
-    if how != "step" and not args.get("same") and messages.has_waiters(message):
-        signature = workflow.signature_of(message)
-        around = workflow.frames_of(signature)
-        origin = next((frame.tag for frame in around if frame.kind == GROUP), origin)
-        for outer, frame in pairwise(around):
-            if outer.kind == CHAIN and frame.kind == GROUP:
-                aliases[frame.tag] = outer.tag
-        for step in workflow.waiting_on(signature, sent.lineage):
-            if step.signature is None:
-                aliases[tag_of(step.id)] = step.lineage.levels[-1][-1].tag
-            else:
-                steps.append(messages.step_fields(app, step, message.get("root_id")))
+    first = how != "step" and not args.get("same") and messages.has_waiters(message)
+    origin, steps, aliases = _waiters(binding, message, sent) if first else (task["tag"], [], {})
     args.update(how=how, task=task, origin=origin, again=sent.again or None)
     kept = messages.keep(app, message, serializer)
     reopened: list[str] = []
