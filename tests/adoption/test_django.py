@@ -37,13 +37,15 @@ def database(stack):
             connection.execute(f"DROP SCHEMA {schema} CASCADE")
 
 
-@pytest.fixture(scope="module")
-def shop():
+@contextlib.contextmanager
+def project(*, pool=False):
     """A worker, and a web process whose views `shop.view` calls."""
     with (
         Stack("tests.harness", kind="redis", budget_key_prefix="shop:") as stack,
         database(stack) as db,
     ):
+        if pool:
+            db.update(CONN_MAX_AGE=0, OPTIONS={**db["OPTIONS"], "pool": True})
         stack.project_env = env = {
             **stack.env(),
             "DJANGO_SETTINGS_MODULE": "tests.adoption.shop.settings",
@@ -56,6 +58,12 @@ def shop():
             stack.view("migrate")
             worker.ready()
             yield stack
+
+
+@pytest.fixture(scope="module")
+def shop():
+    with project() as stack:
+        yield stack
 
 
 @pytest.fixture
@@ -151,6 +159,16 @@ def test_settling_never_meets_a_stale_connection(shop, postgres_url, settled_by)
         assert shop.events(id) == ["on_outcome"]
         shop.view("drop_connections", shop.queue)
     assert "cannot be settled" not in shop.workers[0].logs()
+
+
+@pytest.mark.slow
+def test_settling_survives_new_pool_children_with_djangos_connection_pool(postgres_url):
+    with project(pool=True) as shop:
+        for _ in range(4):
+            id = shop.view("send", "shop.dies")
+            assert shop.settled(id).state == "unknown"
+            assert shop.events(id) == ["on_outcome"]
+        assert "cannot be settled" not in shop.workers[0].logs()
 
 
 def test_django_celery_beat_gives_each_run_its_budget_by_header(shop, key):

@@ -120,3 +120,14 @@ def test_an_old_producer_can_give_a_budget_by_header(fleet):
     with pytest.raises(bt.DeadlineExceeded):
         result.get(timeout=30)
     assert state(fleet, result) == "timed_out"
+
+
+def test_a_new_worker_budgets_a_task_that_its_producer_still_takes_for_plain(fleet):
+    with Celery(set_as_current=False) as app:
+        bt.install(app)
+        app.conf.update(fleet.config)
+        plain = app.task(step, name="rolling.step", shared=False, typing=False)
+        with bt.budget(600) as block:
+            result = started(fleet, plain.apply_async(kwargs={"hold": True}, ignore_result=True))
+    assert bt.status(result.id, app=fleet.app).deadline is not None
+    assert bt.cancel(block.id, wait=30, app=fleet.app).tasks == {"cancelled": 1}

@@ -5,7 +5,7 @@ _stack = json.loads(os.environ["TEST_APP_CONFIG"])
 
 SECRET_KEY = "test"
 INSTALLED_APPS = ["django_celery_beat", "django_celery_results", "tests.adoption.shop"]
-DATABASES = {"default": {**json.loads(os.environ["SHOP_DATABASE"]), "CONN_MAX_AGE": None}}
+DATABASES = {"default": {"CONN_MAX_AGE": None, **json.loads(os.environ["SHOP_DATABASE"])}}
 
 CELERY_BROKER_URL = _stack["broker_url"]
 CELERY_RESULT_BACKEND = "django-db"

@@ -1,3 +1,6 @@
+import os
+import signal
+
 from celery import Task, shared_task
 from celery.contrib.django.task import DjangoTask
 from django.db import transaction
@@ -46,6 +49,11 @@ def writes(self):
 @shared_task(name="shop.hooked", base=Querying, needs="1h")
 def hooked():
     pass
+
+
+@shared_task(name="shop.dies", base=Querying)
+def dies():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @shared_task(name="shop.optional", base=bt.BudgetedTask, budget=0.2, grace=30, fallback="late")
