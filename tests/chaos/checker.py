@@ -216,6 +216,15 @@ class Checker(Evidence):
                 process = next(p for p in self.processes.values() if p["pid"] == call["pid"])
                 span = (task.ending["at"] - 1, calls[-1]["time"])
                 hit = self.faults(("kill", "freeze"), *span, process)
+                # A worker that exits during an outage cannot record that its hooks have run. The
+                # driver notices the exit only when it has Redis running again.
+                hit = hit or (
+                    any(
+                        entry["target"] == process["group"] and entry["time"] <= span[1] + LEASE
+                        for entry in self.entries["exited"]
+                    )
+                    and self.faults(("restart redis", "freeze redis"), call["time"] - 1, span[1])
+                )
                 self.require(hit, "hooks run once", task.id, call["event"])
 
     def check_progress(self, task):

@@ -226,8 +226,13 @@ class Transitions(RuleBasedStateMachine):
             reply = self.run("doom", tag=tag_of(id), gen=gen, attempt=attempt, ending=ending)
             assert reply["verdict"] == self.model.doom(id, gen, attempt)
 
-    @rule(unsure=st.booleans())
-    def inherit(self, unsure):
+    @rule(unsure=st.booleans(), sent=st.booleans())
+    def inherit(self, unsure, sent):
+        """The first step fails, if it can, perhaps after it has sent the next."""
+        if sent:
+            self.send_the_next_step()
+        if found := self.pick(self.attempts, 0, lambda id, *_: id == "first"):
+            self.end(found, "failed", settled=False, resend=False)
         first, step = self.model.tasks["first"], self.model.tasks["next"]
         if first.final and first.state != "completed":
             reply = self.run(
