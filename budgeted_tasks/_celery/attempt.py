@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 from celery import states
@@ -24,6 +25,11 @@ from .lease import Briefing, Lease
 from .settling import NO_FALLBACK, Settlement, stored
 
 logger = logging.getLogger("budgeted_tasks")
+
+
+@cache
+def _ignored() -> Any:
+    return trace_ok_t(hooks.info_of(Ignore()), TraceInfo(states.IGNORED), None, None)
 
 
 class Attempt:
@@ -63,9 +69,7 @@ class Attempt:
         running, scope = sender.running.set(self), current.set(None)
         try:
             reply = lease.acquire()
-            if reply["verdict"] == "refuse":
-                self._settle(reply["record"])
-            elif reply["verdict"] == "run":
+            if reply["verdict"] == "run":
                 self._open(reply)
                 outcome = self._traced(tracer)
                 current.set(None)
@@ -74,9 +78,10 @@ class Attempt:
             self.ladder.close()
             current.reset(scope)
             sender.running.reset(running)
-            if not lease.deferred:
-                lease.presence.holds.discard(lease)
-        return outcome or trace_ok_t(hooks.info_of(Ignore()), TraceInfo(states.IGNORED), None, None)
+            lease.close()
+            # Through these cycles, each stop's traceback would wait for a full garbage collection.
+            self._error = self._rest = None
+        return outcome or _ignored()
 
     def _open(self, reply: Record) -> None:
         task, run, lease, now = self.task, self.run, self.lease, clock.unix()
@@ -140,7 +145,10 @@ class Attempt:
             return result
         # What hooks send after a stop or a failure is cleanup, and must run.
         current.set(Scope(Run(), lineage=NOTHING))
-        raise self._stop(ending, error) if stops or error is None else error
+        try:
+            raise self._stop(ending, error) if stops or error is None else error
+        finally:
+            error = self._root.interrupted = self.run.overdue = None  # Cycles, as in `trace`.
 
     def _stop(self, ending: Ending, error: BaseException | None) -> Any:
         """Record a stop and release its waiters. Returns what the tracer should see."""

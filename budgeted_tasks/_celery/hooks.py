@@ -91,7 +91,7 @@ def call(
         ):
             guarded(_send_event, app, events, record, error)
         logs.observe(record, error=error if tells and not revoked else None)
-        if messages.is_budgeted(task):
+        if messages.is_budgeted(task) and messages.has_hook(task, "on_outcome"):
             guarded(task.on_outcome, status_of(record))
 
 

@@ -29,6 +29,10 @@ BRIEFING = "budgeted_tasks"
 PATIENCE = 2.0
 
 
+def _nothing() -> None:
+    pass
+
+
 class Briefing(NamedTuple):
     """What only a worker's main process knows of an attempt."""
 
@@ -71,7 +75,7 @@ class Lease(Hold):
         run.changed, run.flush = self._changed, self._flush
 
     def acquire(self) -> Record:
-        """Ask to start. The verdict is "run" or "refuse", or else the message is dealt with."""
+        """Ask to start. With any verdict but "run", the message has been dealt with."""
         self.presence.holds.add(self)  # Before the start, so that no push is missed.
         give_up, pause = clock.now() + PATIENCE, 0.002
         while True:
@@ -206,6 +210,12 @@ class Lease(Hold):
             publishing.forget(self.task.backend, [record["id"]])
             release_early(self.binding, record, self.message)
         return None
+
+    def close(self) -> None:
+        """The attempt is over. A thread that outlives it has nothing more to report."""
+        self.run.changed = self.run.flush = _nothing
+        if not self.deferred:
+            self.presence.holds.discard(self)
 
     def _changed(self) -> None:
         if not self.dirty:

@@ -31,6 +31,7 @@ def release(
     error: BaseException | None = None,
 ) -> list[Settlement]:
     """Release the callers of records that this process has leased. `finish` does the rest."""
+    hooks.guarded(databases.close)  # Celery 5.5 leaves one open between tasks.
     settlements, done = [], []
     for record in records:
         try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import redis
 
 from .._scopes import clock
+from .calling import Caller
 
 #: A record, or a script's reply, as JSON gives it. docs/ledger.md lists the fields.
 Record = dict[str, Any]
@@ -21,6 +22,7 @@ BATCH = 50
 TIMEOUT = 2.0
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+_decode = json.JSONDecoder().raw_decode
 
 
 class LedgerUnavailable(ConnectionError):
@@ -57,7 +59,7 @@ class Ledger:
         self.lease = lease
         # Channels, unlike keys, are shared by all of a server's databases.
         self.channel = f"{prefix}{client.connection_pool.connection_kwargs.get('db', 0)}:"
-        self._settings = [prefix, self.channel, str(ms(lease)), str(ms(retention))]
+        self._caller = Caller(client, [prefix, self.channel, str(ms(lease)), str(ms(retention))])
         self._scripts: dict[str, Any] = {}
         #: When a call last timed out, if none has succeeded since.
         self._timed_out_at = -math.inf
@@ -67,18 +69,16 @@ class Ledger:
 
     def run(self, script: str, kept: Kept | None = None, /, **args: Any) -> Record:
         """Run `lua/<script>.lua`, whose header says what it takes and gives."""
-        argv: list[Any] = [*self._settings, ""]
         if kept is not None:
-            argv += kept[:2]
             args["kept"] = "whole" if kept.whole else "part"
             args["body"] = hashlib.sha256(kept.body).hexdigest()[:24] if kept.body else None
-        argv[4] = _encode(present(**args))
-        run = self._scripts.get(script) or self._register(script)
+        argv = (_encode(present(**args)).encode(), *(kept[:2] if kept else ()))
+        lua = self._scripts.get(script) or self._register(script)
         sent = clock.now()
-        seconds, micros, payload = self._ask(run, (), argv).split(b" ", 2)
+        seconds, micros, payload = self._ask(self._caller.call, lua, *argv).split(b" ", 2)
         clock.correct(sent, int(seconds) + int(micros) / 1e6, clock.now())
         self._clock_checked = True
-        reply: Record = json.loads(payload)
+        reply: Record = _decode(payload.decode())[0]
         return reply
 
     def _register(self, script: str) -> Any:

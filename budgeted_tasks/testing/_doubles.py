@@ -10,12 +10,11 @@ from .._ledger.ledger import Kept, Ledger, Record
 from .._ledger.presence import Presence
 from ._clock import FakeClock
 
-# fakeredis has no way to set its clock, so each script is handed the time as its last arguments.
+# fakeredis has no way to set its clock, so each script is handed the time among its arguments.
 _FAKE_TIME = """
-local micros, seconds = table.remove(ARGV), table.remove(ARGV)
 local real_call = redis.call
 local redis = setmetatable({call = function(command, ...)
-  if command == 'TIME' then return {seconds, micros} end
+  if command == 'TIME' then return cjson.decode(ARGV[5]).fake_time end
   return real_call(command, ...)
 end}, {__index = redis})
 """
@@ -33,26 +32,25 @@ class FakeLedger(Ledger):
     ) -> None:
         super().__init__(fakeredis.FakeRedis(server=fakeredis.FakeServer()), **settings)
         self._clock, self._around = clock, around
-        register = self.client.register_script
 
-        def with_fake_time(source: str) -> Any:
-            script = register(_FAKE_TIME + source)
-
-            def run(keys: Any, argv: list[Any]) -> Any:
-                now = clock.now()
-                seconds = int(now.replace(microsecond=0).timestamp())
-                return script(keys, [*argv, seconds, now.microsecond])
-
-            return run
-
-        vars(self.client)["register_script"] = with_fake_time
+    def _register(self, script: str) -> Any:
+        self._scripts[script] = self.client.register_script(
+            _FAKE_TIME + super()._register(script).script
+        )
+        return self._scripts[script]
 
     def run(self, script: str, kept: Kept | None = None, /, **args: Any) -> Record:
         # The ledger orders sends and cancels by their millisecond.
         if script in ("publish", "cancel"):
             self._clock.advance(0.001)
         real = super().run
-        return self._around(script, args, lambda: real(script, kept, **args))
+
+        def call() -> Record:
+            now = self._clock.now()
+            time = [str(int(now.replace(microsecond=0).timestamp())), str(now.microsecond)]
+            return real(script, kept, **args, fake_time=time)
+
+        return self._around(script, args, call)
 
 
 class StillPresence(Presence):

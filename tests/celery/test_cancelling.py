@@ -6,6 +6,8 @@ from celery import chain, group
 from celery.exceptions import TaskRevokedError
 
 import budgeted_tasks as bt
+from budgeted_tasks._ledger.calling import Caller
+from budgeted_tasks._ledger.ledger import Ledger
 from budgeted_tasks._scopes.lineage import tag_of
 from tests.celery.tasks import autoretrying, errback, hooked, job, plain, quiet, tracked
 from tests.harness import wait_until
@@ -143,8 +145,8 @@ def test_a_cancel_needs_no_remote_control(new_stack):
 def test_a_lost_push_costs_a_heartbeat(stack):
     result = held(stack)
     ledger = stack.app.budgeted_tasks.ledger
-    deaf = type(ledger)(ledger.client, prefix=ledger.prefix, lease=2, retention=60)
-    deaf._settings[1] = "nobody-listens:"
+    deaf = Ledger(ledger.client, prefix=ledger.prefix, lease=2, retention=60)
+    deaf._caller = Caller(ledger.client, [ledger.prefix, "nobody-listens:", "2000", "60000"])
     deaf.run("cancel", tags=[tag_of(result.id)])
     assert_cancelled(stack, result)
 

@@ -61,23 +61,6 @@ local function due_of(rec)
   return NEVER
 end
 
--- The keys that mention a record: indexes for `find`, counts by state, and live members.
-local function mentions(rec)
-  local found = {}
-  local listed, live = not rec.plain or rec.attempts, answerable(rec) and not final(rec)
-  for kind, tag in frames(rec.scopes) do
-    if listed and (kind == 'b' or kind == 'g') then
-      found['i:in:' .. tag], found['c:' .. tag .. rec.state] = 'i', 'c'
-    end
-    if live and tag ~= rec.tag then found['m:' .. tag] = 'm' end
-  end
-  if not listed then return found end
-  found['i:all'], found['i:name:' .. rec.name], found['i:state:' .. rec.state] = 'i', 'i', 'i'
-  for name, value in pairs(rec.labels or {}) do found['i:label:' .. name .. '=' .. value] = 'i' end
-  if rec.root then found['i:in:' .. rec.root] = 'i' end
-  return found
-end
-
 -- Records expire unseen, so an index sheds a few dead entries as it takes new ones.
 local function trim(key)
   local old = call('ZCOUNT', key, '-inf', now - RETENTION)
@@ -88,49 +71,87 @@ local function trim(key)
   end
 end
 
-local function mention(rec, name, kind, ttl)
-  local key = PREFIX .. name
-  if kind == 'c' then
-    key = PREFIX .. string.sub(name, 1, 14)
-    call('HINCRBY', key, string.sub(name, 15), ttl and 1 or -1)
-    ttl = ttl or RETENTION
-  elseif not ttl then
-    call(kind == 'i' and 'ZREM' or 'SREM', key, rec.tag)
-  elseif kind == 'i' then
-    call('ZADD', key, rec.created, rec.tag)
-    if time[2] % 3 == 0 then trim(key) end
-    ttl = rec.resumable and math.max(ttl, REVIEW_RETENTION) or ttl
-  else
-    call('SADD', key, rec.tag)
-  end
-  if ttl then outlast(key, ttl) end
+-- What the keys around a record say of it. Comparing two of these spares most writes.
+local function outline(rec)
+  return {listed = not rec.plain or rec.attempts ~= nil, live = answerable(rec) and not final(rec),
+          state = rec.state, name = rec.name, scopes = rec.scopes, labels = rec.labels,
+          root = rec.root, due = due_of(rec)}
 end
 
-local loaded = {}  -- By tag: how the record stood when it was last read or written.
+-- These four add a record to the keys around it when given a `ttl`, and otherwise take it out.
+local function index(rec, name, ttl)
+  local key = PREFIX .. 'i:' .. name
+  if not ttl then return call('ZREM', key, rec.tag) end
+  call('ZADD', key, rec.created, rec.tag)
+  if time[2] % 3 == 0 then trim(key) end
+  outlast(key, rec.resumable and math.max(ttl, REVIEW_RETENTION) or ttl)
+end
+
+local function by_place(rec, as, ttl)
+  if not as.listed then return end
+  index(rec, 'all', ttl)
+  index(rec, 'name:' .. as.name, ttl)
+  if as.root then index(rec, 'in:' .. as.root, ttl) end
+  for name, value in pairs(as.labels or {}) do index(rec, 'label:' .. name .. '=' .. value, ttl) end
+  for kind, tag in frames(as.scopes) do
+    if kind == 'b' or kind == 'g' then index(rec, 'in:' .. tag, ttl) end
+  end
+end
+
+local function by_state(rec, as, ttl)
+  if not as.listed then return end
+  index(rec, 'state:' .. as.state, ttl)
+  for kind, tag in frames(as.scopes) do
+    if kind == 'b' or kind == 'g' then
+      call('HINCRBY', PREFIX .. 'c:' .. tag, as.state, ttl and 1 or -1)
+      outlast(PREFIX .. 'c:' .. tag, ttl or RETENTION)
+    end
+  end
+end
+
+local function as_member(rec, as, ttl)
+  for _, tag in frames(as.live and as.scopes or '') do
+    if tag ~= rec.tag then
+      call(ttl and 'SADD' or 'SREM', PREFIX .. 'm:' .. tag, rec.tag)
+      if ttl then outlast(PREFIX .. 'm:' .. tag, ttl) end
+    end
+  end
+end
+
+local ABSENT = {due = NEVER}
+local loaded = {}  -- By tag: the record's outline when it was last read or written.
 
 local function load(tag)
   local json = call('GET', PREFIX .. 't:' .. tag)
   if not json then return nil end
   local rec = cjson.decode(json)
-  loaded[tag] = {mentions = mentions(rec), due = due_of(rec)}
+  loaded[tag] = outline(rec)
   return rec, json
 end
 
-local function relink(rec, after, due, ttl)
-  local before = loaded[rec.tag] or {mentions = {}, due = NEVER}
-  for name, kind in pairs(after) do
-    if not before.mentions[name] then mention(rec, name, kind, ttl) end
+local function relink(rec, after, ttl)
+  local before = loaded[rec.tag] or ABSENT
+  local moved = before.listed ~= after.listed or before.name ~= after.name or before.root ~= after.root
+    or before.scopes ~= after.scopes or before.labels ~= after.labels
+  if moved then
+    by_place(rec, before)
+    by_place(rec, after, ttl)
   end
-  for name, kind in pairs(before.mentions) do
-    if not after[name] then mention(rec, name, kind) end
+  if moved or before.state ~= after.state then
+    by_state(rec, before)
+    by_state(rec, after, ttl)
   end
-  if due ~= before.due and due == NEVER then
+  if moved or before.live ~= after.live then
+    as_member(rec, before)
+    as_member(rec, after, ttl)
+  end
+  if after.due ~= before.due and after.due == NEVER then
     call('ZREM', DUE, rec.tag)
-  elseif due ~= before.due then
-    call('ZADD', DUE, due, rec.tag)
+  elseif after.due ~= before.due then
+    call('ZADD', DUE, after.due, rec.tag)
     outlast(DUE, ttl)
   end
-  loaded[rec.tag] = {mentions = after, due = due}
+  loaded[rec.tag] = after
 end
 
 -- A task's message is kept apart from its record. The body of a chord, the same in every member's
@@ -163,11 +184,11 @@ local function save(rec)
   if rec.kept then call('PEXPIRE', PREFIX .. 'k:' .. rec.tag, ttl) end
   if rec.body then outlast(PREFIX .. 'b:' .. rec.body, ttl) end
   if rec.resumable then call('PEXPIRE', PREFIX .. 'j:' .. rec.tag, ttl) end
-  relink(rec, mentions(rec), due_of(rec), ttl)
+  relink(rec, outline(rec), ttl)
 end
 
 local function remove(rec)
   discard_message(rec)
   call('DEL', PREFIX .. 't:' .. rec.tag)
-  relink(rec, {}, NEVER)
+  relink(rec, ABSENT)
 end

@@ -1,7 +1,7 @@
 -- Start an attempt, unless something forbids it.
 -- args: tag, gen, reopens, attempt, owner, worker, budget, needs, learns, redelivers, resumable,
 --       note, running (the attempt is under way already, so nothing can refuse it).
--- Reply: verdict ("run", "refuse", "busy", "drop" or "missing"), and the record or what runs need.
+-- Reply: verdict ("run", "refuse", "busy", "drop" or "missing"), and what a run needs.
 local rec = load(args.tag)
 local gen = args.gen or (rec and rec.gen)
 
@@ -32,7 +32,7 @@ if final(rec) then
     rec.undelivered = nil
     save(rec)
   end
-  return reply({verdict = 'drop', record = rec})
+  return reply({verdict = 'drop'})
 end
 if gen < rec.gen then return reply({verdict = 'drop'}) end
 if gen > rec.gen or rec.unsent then return reply({verdict = 'missing'}) end
@@ -46,10 +46,10 @@ if not ending and rec.amnesia and rec.resumable and not args.running then
   ending = {state = 'needs_review', cause = 'amnesia'}
 end
 if ending then
-  decide(rec, ending, args.owner)
+  decide(rec, ending)  -- A reaper settles it. Under overload, the pool has no time to spare.
   rec.undelivered, rec.worker, rec.needs = nil, args.worker, ending.cause == 'needs' and needs or nil
   save(rec)
-  return reply({verdict = 'refuse', record = rec})
+  return reply({verdict = 'refuse'})
 end
 
 rec.state, rec.attempt, rec.ran, rec.worker = 'running', args.attempt, gen, args.worker
