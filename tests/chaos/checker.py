@@ -285,11 +285,14 @@ class Checker(Evidence):
             foreign = "kombu/transport/redis.py" in crash and "budgeted_tasks/" not in crash
             if self.require(foreign, "no worker crashes", crash.partition("\n")[0]):
                 self.tolerated["workers crashed in kombu as Redis went away"].append(crash)
+        unasked = []
         for entry in self.entries["exited"]:
             worker = {"pid": entry["target"], "group": entry["target"]}
             asked = self.faults(("kill", "stop"), 0, entry["time"], worker)
-            outage = crashes and self.faults("restart redis", entry["time"] - 30, entry["time"])
-            self.require(asked or outage, "no worker crashes", entry["target"])
+            if not asked:
+                unasked.append(entry["target"])
+        # Matched by number, since a worker can take a minute to wind down after its crash.
+        self.require(len(unasked) <= len(crashes), "no worker crashes", "", unasked)
 
     def report(self):
         def tally(items):

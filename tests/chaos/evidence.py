@@ -121,6 +121,13 @@ class Evidence:
         span = (attempt.admitted - 0.1, attempt.over + 0.3)
         if self.faults("kill", *span, attempt.process):
             return True
+        exits = [
+            e["time"] for e in self.entries["exited"] if e["target"] == attempt.process["group"]
+        ]
+        if exits and exits[0] <= span[1] + LEASE and self.faults("restart redis", *span):
+            return (
+                True  # Its worker went down with the broker, before the ending could be recorded.
+            )
         enough = LEASE / 2 if self.faults("restart redis", *span) else 5.5 * LEASE
         frozen = self.faults("freeze", *span, attempt.process)
         return any(fault["lasted"] >= enough for fault in frozen)
