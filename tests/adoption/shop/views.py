@@ -17,7 +17,7 @@ from .celery import app
 
 
 def migrate():
-    call_command("migrate", verbosity=0)
+    call_command("migrate", run_syncdb=True, verbosity=0)
 
 
 def send_on_commit(name, key, *, budget="10m", commit=True, cancel=False):
