@@ -325,10 +325,15 @@ class Watch(Hold):
 
     def _is_running(self, ending: Ending) -> bool:
         """Hooks that run after the ending are spared, and so is a message that has not started."""
+        ledger, asked = self.binding.ledger, clock.now()
         try:
-            reply = self.binding.ledger.run(
-                "doom", tag=self.tag, attempt=self.attempt, ending=ending.fields()
-            )
+            # A Redis that was frozen has kept the task waiting too, and fails no call in time.
+            ledger.run("read")
+            if clock.now() > asked + 0.25:
+                ledger.failed_at = clock.now()
+            if clock.now() < ledger.failed_at + ledger.lease / 2:
+                return False
+            reply = ledger.run("doom", tag=self.tag, attempt=self.attempt, ending=ending.fields())
         except LedgerUnavailable:
             return False
         return bool(reply["verdict"] == "doomed")
