@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast, overload
 
 from .._scopes import values
 from .._scopes.calls import safe_point
+from .._scopes.scope import current
 from . import encoding
 from .effects import ABSENT, MAX_KEY, effect
 from .journal import Journal
@@ -87,10 +88,21 @@ def _iterate(
             safe_point()
             yield taken if batch else taken[0]
             refuse_transaction("iterate")
+            _refuse_interrupted()
             journal.write(field, f"{within} {cursor}", count)
         journal.ended_loops[name] = within
     finally:
         loops.pop(name, None)
+
+
+def _refuse_interrupted() -> None:
+    """Raise a stop again that was swallowed, as by a future that nobody asked for its result.
+    The work that it cut short must not be saved as done."""
+    scope = current.get()
+    while scope and not scope.interrupted:
+        scope = scope.parent
+    if scope:
+        safe_point()  # Quiet in a shield, whose work the stop has left alone.
 
 
 def _check_keys(name: str, last: object, keys: list[Any]) -> None:
@@ -118,5 +130,6 @@ def step(name: str, fn: Callable[[], T]) -> T:
     if stored is not None:
         return cast(T, encoding.loads(stored))
     result = fn()
+    _refuse_interrupted()
     journal.write(field, encoding.dumps(result, f"The result of step {name!r}"))
     return result

@@ -190,6 +190,8 @@ def _did_not_happen(
     safe_next = getattr(trace, "safe_next", None)
     if safe_next in ("unknown", "ask_status"):
         return False
+    if safe_next == "answered" and (trace.status or 0) < 400:
+        return False  # The server took the write. What failed was its reply's body or redirect.
     # A read that failed says nothing of a write that some other library made before it.
     never_sent = safe_next == "send_again" and trace.method not in ("GET", "HEAD")
     return (never_sent and nothing_sent) or isinstance(error, rejections)

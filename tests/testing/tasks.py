@@ -2,6 +2,9 @@
 
 import collections
 import contextlib
+import contextvars
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 from celery import Celery
 
@@ -72,6 +75,33 @@ def swallowing():
         for customer in customers():
             world["seen"].append(customer)
     return "finished"
+
+
+@task(resumable=True)
+def pooled():
+    """Waits for its threads, but never asks how they ended."""
+
+    def in_thread(work):
+        with ThreadPoolExecutor() as pool:
+            return not pool.submit(contextvars.copy_context().run, work).exception()
+
+    def visit(what):
+        bt.safe_point()
+        world["seen"].append(what)
+
+    bt.step("first", lambda: in_thread(lambda: visit("step")))
+    for customer in customers():
+        in_thread(functools.partial(visit, customer))
+
+
+@task(resumable=True)
+def cleaning():
+    try:
+        bt.safe_point()
+    finally:
+        with bt.shield():
+            for customer in customers():
+                world["seen"].append(customer)
 
 
 @task(resumable=True, budget="1h")

@@ -136,6 +136,22 @@ def test_a_task_cannot_survive_its_crash_by_catching_it(budget_kit):
     assert (world["seen"], bt.status(result.id).attempts) == ([1, 2, 3], 2)
 
 
+@pytest.mark.parametrize("point", [2, 5], ids=["step", "item"])
+def test_work_whose_stop_was_swallowed_is_not_saved_as_done(budget_kit, point):
+    result = tasks.pooled.delay()
+    budget_kit.run(cancel_at=point)
+    bt.resume(result.id)
+    budget_kit.run()
+    assert world["seen"] == ["step", 1, 2, 3]
+
+
+def test_a_loop_in_a_shield_saves_its_progress_after_a_stop(budget_kit):
+    result = tasks.cleaning.delay()
+    budget_kit.run(cancel_at=1)
+    status = bt.status(result.id)
+    assert (status.state, status.confirmed) == ("cancelled", 3)
+
+
 def charged_once(result):
     assert world["charges"] == tasks.CUSTOMERS
 
