@@ -28,6 +28,8 @@ _LONGEST_HEADER = 200
 _BODY = b"The request ran out of time.\n"
 _HEADERS = [("content-type", "text/plain; charset=utf-8"), ("content-length", str(len(_BODY)))]
 _STATUS = "504 Gateway Timeout"
+#: The last two send a file, on servers that have those extensions of ASGI.
+_BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
 
 def inherit() -> Budget:
@@ -167,7 +169,7 @@ class ASGIMiddleware:
             nonlocal started
             started = started or message["type"] == "http.response.start"
             await send(message)
-            last = message["type"] == "http.response.body" and not message.get("more_body")
+            last = message["type"] in _BODY_MESSAGES and not message.get("more_body")
             if last and not timer.expired():
                 timer.reschedule(None)
                 scope.own = scope.limit = scope.unshielded = math.inf

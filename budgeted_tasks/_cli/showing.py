@@ -10,16 +10,10 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from .._ledger.status import Status
+from ..clients._http.trace import ADVICE
 from . import output, tree, words
 
 _PHASES = ("dns", "connect", "tls", "first_byte")
-_SAFE_NEXT = {
-    "send_again": "It was never sent, so it is safe to send again",
-    "retry_once": "It only reads, so it is safe to retry",
-    "ask_status": "It may have happened: ask the server by its idempotency key",
-    "unknown": "It may have happened, so do not repeat it",
-    "answered": "The server has answered it, so do not repeat it",
-}
 
 
 def show(app: Celery, status: Status, as_json: bool) -> None:
@@ -117,8 +111,8 @@ def _failed_call(call: Mapping[str, Any] | None) -> Iterator[str]:
     yield f"{call.get('error', 'Failed')} after {after}, in the phase {call['phase']}{limit}"
     if done := [f"{phase} at {words.duration(call[phase])}" for phase in _PHASES if phase in call]:
         yield f"Got through {', '.join(done)}"
-    if call.get("safe_next") in _SAFE_NEXT:
-        yield _SAFE_NEXT[call["safe_next"]]
+    if call.get("safe_next") in ADVICE:
+        yield ADVICE[call["safe_next"]]
 
 
 def _reviews(status: Status) -> Iterator[str]:

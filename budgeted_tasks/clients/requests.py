@@ -1,7 +1,6 @@
 """`requests`, held to the budget: a drop-in `Session`, and its `HTTPAdapter`."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,7 @@ import requests
 from .._scopes import values
 from .._scopes.scope import current
 from .._scopes.values import Duration
-from ._http import hosts
-from ._http.exchange import KEY_HEADERS, Call, Exchange, current_call
+from ._http.exchange import KEY_HEADERS, Call, Exchange, Options, current_call
 from ._http.mixing import mixed
 from ._http.trace import Trace
 from ._http.urllib3 import hook
@@ -19,7 +17,7 @@ from ._http.urllib3 import hook
 __all__ = ["HTTPAdapter", "Response", "Session", "Trace"]
 
 
-class Session(requests.Session):
+class Session(Options, requests.Session):
     """A `requests.Session` whose calls end with the budget and carry a `trace`.
 
     `total` limits each call as a whole; a single call takes it too. The hosts in
@@ -27,13 +25,6 @@ class Session(requests.Session):
     """
 
     __attrs__ = [*requests.Session.__attrs__, "_total", "_told"]  # noqa: RUF012
-
-    def __init__(
-        self, *, total: Duration | None = None, send_budget_to: str | Iterable[str] = ()
-    ) -> None:
-        self._total = values.limit(total, "total")
-        self._told = hosts.parse(send_budget_to)
-        super().__init__()
 
     def mount(self, prefix: str, adapter: requests.adapters.BaseAdapter) -> None:
         """Mount an adapter. A plain `HTTPAdapter`, or a subclass, gains the budget."""
@@ -50,23 +41,10 @@ class Session(requests.Session):
         return call.run(partial(super().send, request, **kwargs))
 
 
-class HTTPAdapter(requests.adapters.HTTPAdapter):
+class HTTPAdapter(Options, requests.adapters.HTTPAdapter):
     """The adapter behind `Session`. Mount it on any session to hold that to the budget."""
 
     __attrs__ = [*requests.adapters.HTTPAdapter.__attrs__, "_total", "_told"]  # noqa: RUF012
-    _total = math.inf
-    _told: hosts.Hosts = frozenset()
-
-    def __init__(
-        self,
-        *args: Any,
-        total: Duration | None = None,
-        send_budget_to: str | Iterable[str] = (),
-        **kwargs: Any,
-    ) -> None:
-        self._total = values.limit(total, "total")
-        self._told = hosts.parse(send_budget_to)
-        super().__init__(*args, **kwargs)
 
     # Both see every pool, and subclasses often replace one or the other.
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,6 +85,10 @@ class Response(requests.Response):
         chunks = super().iter_content(*args, **kwargs)
         if self._exchange is None:
             return chunks
+        error = self.trace.error
+        if error and self._content is False and (self._exchange.bounded or error == "Stopped"):
+            # requests would read the closed connection as the body's good end.
+            raise requests.exceptions.StreamConsumedError(self.trace.explain())
         translate = partial(_as_timeout, self._exchange, self.request)
         return iter(partial(self._exchange.run, partial(next, chunks, None), translate), None)
 

@@ -163,14 +163,17 @@ def test_a_wsgi_body_is_closed():
     assert closed == [True]
 
 
-@pytest.mark.parametrize("kind", ["http", "websocket", "lifespan"])
-def test_work_after_the_response_and_other_protocols_are_not_limited(kind):
+@pytest.mark.parametrize(
+    ("kind", "last"),
+    [("http", "body"), ("http", "pathsend"), ("websocket", None), ("lifespan", None)],
+)
+def test_work_after_the_response_and_other_protocols_are_not_limited(kind, last):
     left = []
 
     async def app(scope, receive, send):
         if kind == "http":
             await send({"type": "http.response.start", "status": 200})
-            await send({"type": "http.response.body"})
+            await send({"type": f"http.response.{last}"})
         await asyncio.sleep(0.03)
         bt.safe_point()
         left.append(bt.remaining())

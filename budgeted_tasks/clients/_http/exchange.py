@@ -2,15 +2,16 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 from weakref import WeakKeyDictionary
 
-from ..._scopes import clock
+from ..._scopes import clock, values
 from ..._scopes.calls import safe_point
 from ..._scopes.scope import Run, Stopped, current
+from ..._scopes.values import Duration
 from . import hosts
 from .trace import Phase, SafeNext, Trace
 
@@ -25,6 +26,25 @@ _LONGEST_PART = 120
 
 #: The writes in doubt that have an idempotency key, so that an answer to a repeat settles them.
 _keyed: WeakKeyDictionary[Run, set[tuple[str, str]]] = WeakKeyDictionary()
+
+
+class Options:
+    """What each client, adapter and transport takes besides its library's own arguments."""
+
+    # For an object that the user made, and that has gained this class since.
+    _total = math.inf
+    _told: hosts.Hosts = frozenset()
+
+    def __init__(
+        self,
+        *args: Any,
+        total: Duration | None = None,
+        send_budget_to: str | Iterable[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._total = values.limit(total, "total")
+        self._told = hosts.parse(send_budget_to)
+        super().__init__(*args, **kwargs)
 
 
 class Call:
@@ -148,7 +168,8 @@ class Exchange:
             run.writes_sent += 1
             if self._key is not None:
                 keyed = _keyed.setdefault(run, set())
-                if (self._key, self.trace.request) in keyed:
+                # `effect` takes its writes off the list, and must see their repeats.
+                if (self._key, self.trace.request) in keyed and self.trace.request in run.uncertain:
                     return
                 keyed.add((self._key, self.trace.request))
             run.uncertain.append(self.trace.request)

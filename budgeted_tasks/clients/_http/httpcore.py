@@ -4,7 +4,6 @@ Neither is imported here: `clients.httpx` and `clients.httpx2` each hand in thei
 """
 
 import copy
-import math
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,28 +12,19 @@ from functools import partial
 from typing import Any, ClassVar
 
 from ..._scopes import values
-from ..._scopes.values import Duration
 from . import hosts, waits
-from .exchange import KEY_HEADERS, Call, Exchange, current_exchange
+from .exchange import KEY_HEADERS, Call, Exchange, Options, current_exchange
 from .mixing import mixed
 
 _WAITS = ("pool", "connect", "write", "read")
 
 
-class ClientMixin:
+class ClientMixin(Options):
     _transport_class: ClassVar[Any]
     _transport: Any
     _mounts: Any
 
-    def __init__(
-        self,
-        *,
-        total: Duration | None = None,
-        send_budget_to: str | Iterable[str] = (),
-        **kwargs: Any,
-    ) -> None:
-        self._total = values.limit(total, "total")
-        self._told = hosts.parse(send_budget_to)
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         ours = self._transport_class
         for transport in self._transport, *self._mounts.values():
@@ -48,22 +38,12 @@ class ClientMixin:
         return Call(total, self._told).run(partial(send, request, **kwargs))
 
 
-class TransportMixin:
+class TransportMixin(Options):
     _httpx: Any
     _httpcore: Any
     _pool: Any
-    _total = math.inf
-    _told: hosts.Hosts = frozenset()
 
-    def __init__(
-        self,
-        *args: Any,
-        total: Duration | None = None,
-        send_budget_to: str | Iterable[str] = (),
-        **kwargs: Any,
-    ) -> None:
-        self._total = values.limit(total, "total")
-        self._told = hosts.parse(send_budget_to)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._hook_pool()
 

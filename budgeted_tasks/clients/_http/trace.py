@@ -24,7 +24,7 @@ _STALLS: dict[Phase, str] = {
     "body": "reading a slow body. Check its size, and how fast the server produces it",
     "backoff": "waiting to retry. Check the back-off, and why the last attempt failed",
 }
-_ADVICE: dict[SafeNext, str] = {
+ADVICE: dict[SafeNext, str] = {
     "send_again": "The request was never sent, so it is safe to send again.",
     "retry_once": "It only reads, so one retry is safe if the budget allows.",
     "ask_status": "The write may have happened: ask for its status by its idempotency key.",
@@ -69,7 +69,7 @@ class Trace:
     @property
     def advice(self) -> str:
         """`safe_next` as a sentence."""
-        return _ADVICE[self.safe_next] if self.safe_next else ""
+        return ADVICE[self.safe_next] if self.safe_next else ""
 
     def explain(self) -> str:
         """Which phase the request failed in, what to check, and what is safe next."""

@@ -128,3 +128,12 @@ def test_httpxs_trace_extension_still_hears_everything(server, run):
 def test_a_mock_transport_works_as_before(run):
     with Client(transport=httpx.MockTransport(lambda _: httpx.Response(204))) as client:
         assert client.post("http://mock.test/").status_code == 204
+
+
+def test_a_body_that_was_cut_off_does_not_pass_for_empty_when_read_again(server):
+    with Session() as session, bt.budget(600):
+        response = session.get(f"{server.url}/body", stream=True)
+        with pytest.raises(bt.DeadlineExceeded), bt.stage("read", budget=0.05):
+            _ = response.content
+        with pytest.raises(requests.exceptions.StreamConsumedError):
+            _ = response.content

@@ -28,7 +28,8 @@ def interrupt_at(point):
         if ours and event in ("call", "c_return") and next(points) == point:
             raise SoftLimit
 
-    # A collection would run unrelated finalisers under the hook, and it could raise in those.
+    # Python 3.11 may collect just before it calls the hook. If the hook raises in a finaliser
+    # there, Python frees it and then calls it, which crashes.
     gc.disable()
     sys.setprofile(profile)
 

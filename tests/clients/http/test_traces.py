@@ -110,7 +110,7 @@ def test_a_timeout_says_what_is_safe_next(
 
 def test_a_write_is_in_doubt_from_before_it_is_sent_until_it_is_answered(client, server, run):
     changes = []
-    run.changed = lambda: changes.append((list(run.uncertain), len(server.seen)))
+    run.flush = run.changed = lambda: changes.append((list(run.uncertain), len(server.seen)))
     client.post(f"{server.url}/ok")
     assert changes == [([f"POST {server.host}/ok"], 0), ([], 1)]
 
