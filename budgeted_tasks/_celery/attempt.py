@@ -17,7 +17,7 @@ from .._scopes import clock
 from .._scopes.lineage import NOTHING
 from .._scopes.scope import Run, Scope, Stopped, budget_title, current
 from .._scopes.values import span
-from . import endings, hooks, ladder, logs, messages, reaper, sender
+from . import endings, header, hooks, ladder, logs, messages, reaper, sender
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -45,6 +45,9 @@ class Attempt:
             sent = messages.header_of(message)
         except ValueError as error:
             sent, self._bad_header = Header(messages.lineage_of(message)), error
+        if not isinstance(request.get(header.NAME), dict | None) and not self._bad_header:
+            # A bare duration must not start anew for a retry or the next step.
+            request[header.NAME] = message[header.NAME] = header.encode(sent)
         self.run = Run(f"{task.name}[{self.id}]", task.budget_limits.grace_in(binding))
         self.run.journal = False
         self.ladder = ladder.InProcess(self.run, self.briefing.pool)
@@ -106,7 +109,8 @@ class Attempt:
             )
             run.journal.doubts.update(reply.get("doubts", ()))
         hard, soft = self.message.get("timelimit") or (None, None)
-        self.ladder.open(self._root, soft or task.soft_time_limit, hard or task.time_limit)
+        soft = soft or task.soft_time_limit or self.briefing.soft_limit
+        self.ladder.open(self._root, soft, hard or task.time_limit or self.briefing.hard_limit)
 
     def _traced(self, tracer: Callable[[], Any]) -> Any:
         try:
@@ -162,7 +166,9 @@ class Attempt:
             ending = ending._replace(reason=f"{ending.reason} ({times})")
         own = error if ending.cause == "soft" or isinstance(error, NeedsReview) else None
         record = self.lease.finish(ending)
-        self._rest = lambda: self._settle(record) if record else None
+        self._rest = lambda: self._settle(record) if record and "lease" in record else None
+        if record and record["state"] != ending.state:
+            return Ignore("sent again")
         facts = record or {"id": self.id, "name": self.task.name, **ending.fields()}
         settlement = Settlement(self.binding, facts, self.message, own)
         try:

@@ -17,7 +17,7 @@ from .._ledger.ledger import Record, present
 from .._ledger.status import reason_of
 from .._resuming.journal import NeedsReview
 from .._scopes import clock
-from .._scopes.scope import DeadlineExceeded, Scope, Stopped
+from .._scopes.scope import DeadlineExceeded, Run, Scope, Stopped
 from .._scopes.values import MAX_REASON
 
 #: A task is given up when its process has died this often with no progress in between.
@@ -96,11 +96,8 @@ def of_body(root: Scope, error: BaseException | None, doubts: list[str]) -> Endi
         return Ending("needs_review" if isinstance(error, NeedsReview) else "timed_out", str(error))
     if run.woken and run.stop and run.stop.at <= root.own:
         return of_stop(Stopped(run.stop.cause, run.stop.reason))._replace(error=kind)
-    late = root if clock.now() >= root.own else None
-    if late is None and run.overdue and _follows_from(error, run.overdue[0]):
-        late = run.overdue[1]
-    if late:
-        return Ending("timed_out", f"{late.ran_out()}, and raised {kind}", kind)
+    if late := (root if clock.now() >= root.own else overdue_scope(run, error)):
+        return Ending("timed_out", raised_late(late, error), kind)
     if isinstance(error, SoftTimeLimitExceeded):
         return Ending("timed_out", f"{run.name} reached its soft_time_limit", kind, cause="soft")
     return Ending("failed", error=kind, cause="traced")
@@ -110,8 +107,14 @@ def in_doubt(task: str, doubts: list[str]) -> str:
     return f"{task} ended with effects in doubt: {', '.join(doubts[:5])}"
 
 
-def _follows_from(error: BaseException | None, earlier: BaseException) -> bool:
-    return error is earlier or (error is not None and error.__cause__ is earlier)
+def overdue_scope(run: Run, error: BaseException) -> Scope | None:
+    """The stage or block that this error, or its cause, left after its limit had passed."""
+    left = run.overdue
+    return left[1] if left and (left[0] is error or left[0] is error.__cause__) else None
+
+
+def raised_late(scope: Scope, error: BaseException) -> str:
+    return f"{scope.ran_out()}, and raised {type(error).__name__}"
 
 
 def of_stop(stopped: Stopped) -> Ending:

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .._ledger.ledger import LedgerUnavailable, Record, ms, present
@@ -14,7 +15,7 @@ from .._ledger.status import report_of
 from .._scopes import clock
 from .._scopes.lineage import tag_of
 from .._scopes.scope import Run
-from . import header, ladder, logs, messages, patience, publishing
+from . import header, ladder, logs, messages, patience, publishing, recording
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -41,6 +42,9 @@ class Briefing(NamedTuple):
     #: The worker's name, if it sends task events.
     events: str | None = None
     serializer: str | None = None
+    #: The time limits on the worker's command line.
+    soft_limit: float | None = None
+    hard_limit: float | None = None
 
     @classmethod
     def of(cls, message: Message) -> "Briefing":
@@ -129,7 +133,7 @@ class Lease(Hold):
         message, sent = self.message, self.sent
         repeated = message.get("retries") or message["delivery_info"].get("redelivered")
         again = running or sent.again or bool(sent.gen and repeated)
-        publishing.record_send(
+        recording.record_send(
             self.binding,
             message,
             sent._replace(gen=self.gen or int(clock.unix() * 1000), again=again),
@@ -180,6 +184,9 @@ class Lease(Hold):
         def late() -> None:
             record = self._finish(ending, settled, None)
             self.presence.holds.discard(self)
+            if record and record.get("owner") == self.presence.id:  # Only the reply was lost.
+                back = [{"tag": self.tag, "retry": 0}]
+                self.binding.ledger.run("settled", owner=self.presence.id, records=back)
             if record and settled and "ended" in record:
                 logs.observe(record)
 
@@ -207,7 +214,7 @@ class Lease(Hold):
             return record
         if record and record["state"] == "unknown" and ending.state in ("completed", "failed"):
             # It stalled between the check of its lease and Celery's write of its result.
-            publishing.forget(self.task.backend, [record["id"]])
+            recording.forget(self.task.backend, [record["id"]])
             release_early(self.binding, record, self.message)
         return None
 
@@ -229,7 +236,11 @@ class Lease(Hold):
                 self.presence.renew([self])
 
     def concerns(self, tag: str) -> bool:
-        return messages.lies_in(self.message, self.sent.lineage, tag)
+        return tag in self._tags
+
+    @cached_property
+    def _tags(self) -> set[str]:
+        return messages.tags_around(self.message, self.sent.lineage)
 
     def beat(self) -> Record:
         self.dirty = False

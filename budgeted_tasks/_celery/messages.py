@@ -13,6 +13,7 @@ from kombu import serialization
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from .._ledger.ledger import Kept, Ledger, Record, ms, present
+from .._scopes import clock
 from .._scopes.lineage import STAMP, Frame, Lineage, tag_of
 from . import header, private, workflow
 from .workflow import Message, Step
@@ -36,6 +37,14 @@ def kind_of(app: Celery, name: str) -> str | None:
     return "resumable" if task.resumable else "budgeted"
 
 
+def is_broadcast(app: Celery, exchange: str | None) -> bool:
+    """Every worker gets a copy of such a message, so no one record could stand for them."""
+    if not exchange:
+        return False
+    exchanges = (queue.exchange for queue in app.amqp.queues.values())
+    return any(each.name == exchange and each.type == "fanout" for each in exchanges if each)
+
+
 def has_hook(task: Any, name: str) -> bool:
     """Whether a task has its own method of that name, rather than the one that does nothing."""
     return getattr(getattr(task, name), "__module__", None) not in (Task.__module__, _TASK_MODULE)
@@ -54,10 +63,12 @@ def stamps_of(message: Message) -> list[Frame]:
     ]
 
 
-def lies_in(message: Message, lineage: Lineage, tag: str) -> bool:
-    """Whether a cancel of that tag reaches the message's task."""
-    frames = (*lineage.frames(), *stamps_of(message))
-    return any(frame.tag == tag for frame in frames) or tag == tag_of(message["id"])
+def tags_around(message: Message, lineage: Lineage) -> set[str]:
+    """The tags whose cancel reaches the message's task."""
+    return {
+        tag_of(message["id"]),
+        *(frame.tag for frame in (*lineage.frames(), *stamps_of(message))),
+    }
 
 
 def header_of(message: Message) -> header.Header:
@@ -78,10 +89,11 @@ def lineage_of(message: Message) -> Lineage:
 
 
 def unix(iso: str | None) -> float:
+    """An `eta` or `expires`, which Celery works out on this host's clock, on the ledger's."""
     if not iso:
         return math.inf
     moment = datetime.fromisoformat(iso)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() + clock.offset()
 
 
 def _placed(id: str, name: str, lineage: Lineage, root: str | None, **more: Any) -> Record:
@@ -95,7 +107,7 @@ def _placed(id: str, name: str, lineage: Lineage, root: str | None, **more: Any)
         deadline=ms(lineage.deadline),
         labels=lineage.labels or None,
         since=lineage.since or None,
-        **({"root_id": root, "root": tag_of(root)} if root and root != id else {}),
+        **({"root_id": root, "root": tag_of(root)} if root and str(root) != id else {}),
         **more,
     )
 
@@ -196,6 +208,8 @@ def recall(app: Celery, ledger: Ledger, record: Record) -> dict[str, Any]:
             holder = message["chain"][0]["options"] if message.get("chain") else message
             holder["chord"] = _load(app, kept.body)
     except (ContentDisallowed, DecodeError):
+        if clock.unix() * 1000 < record.get("ended", math.inf) + 60_000:
+            raise  # Another worker may accept its serializer.
         logger.exception("The kept message of %s[%s] cannot be read", record["name"], record["id"])
     return message
 

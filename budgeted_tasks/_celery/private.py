@@ -7,6 +7,7 @@ from typing import Any
 
 from celery import Celery
 from celery._state import _task_stack, get_current_worker_task
+from celery.app.trace import _install_stack_protection
 from celery.backends.redis import RedisBackend
 
 current_worker_task: Callable[[], Any] = get_current_worker_task
@@ -21,6 +22,12 @@ def push_task(task: Any) -> None:
 
 def pop_task() -> None:
     _task_stack.pop()
+
+
+def protect_request_stack() -> None:
+    """Without this, a task with its own `__call__` runs on a copy of its request. A worker that is
+    started from the command line has done it; one embedded in a test has not."""
+    _install_stack_protection()
 
 
 def registry(app: Celery) -> Any:
@@ -72,9 +79,12 @@ def free_chord(backend: Any, group: str | None) -> None:
 def drop_buffered(backend: Any, ids: list[str]) -> None:
     """Drop the results that were pushed to this process earlier, which `forget` leaves."""
     consumer = getattr(backend, "result_consumer", None)
-    pubsub = getattr(consumer, "_pubsub", None)
-    while consumer and pubsub and pubsub.subscribed and pubsub.connection.can_read(0.01):
-        consumer.drain_events(timeout=0.01)
+    if consumer and getattr(consumer, "_pubsub", None):
+        # redis-py reads nothing more once it takes itself for unsubscribed from everything.
+        consumer.consume_from(__name__)
+        while consumer._pubsub.connection.can_read(0.01):
+            consumer.drain_events(timeout=0.01)
+        consumer.cancel_for(__name__)
     for id in ids:
         with suppress(KeyError):
             backend._pending_messages.total -= len(backend._pending_messages.pop(id))

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import redis
 from kombu.exceptions import OperationalError
 
-from .._ledger.ledger import BATCH, LedgerUnavailable, Record, batches
+from .._ledger.ledger import LedgerUnavailable, Record
 from .._scopes import clock
-from .._scopes.lineage import CHAIN, GROUP, NOTHING, tag_of
-from . import header, messages, patience, private, sender, workflow
+from .._scopes.lineage import tag_of
+from . import header, messages, patience, recording, sender, workflow
 from .binding import Binding
 from .header import NOT_ASKED, Asked, Header
-from .settling import backend_of, release_early
+from .settling import release_early
 from .workflow import UNLOCK, Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -66,7 +65,9 @@ def send(
     whole.update(reply_to=properties.get("reply_to"), delivery_info=_route(options))
     serializer = options.get("serializer") or binding.app.conf.task_serializer
     publication = _Publication(binding, whole, serializer, request, role)
-    if not publication.record(asked):
+    exchange = getattr(options.get("queue"), "exchange", None) or options.get("exchange")
+    broadcast = messages.is_broadcast(binding.app, getattr(exchange, "name", exchange))
+    if not publication.record(asked, broadcast):
         return None
     options["headers"] = {**custom, header.NAME: whole[header.NAME]}
     try:
@@ -92,7 +93,7 @@ def _holds_budgeted(binding: Binding, name: str, embed: Message) -> bool:
         return True
     if not messages.has_waiters(embed):
         return False
-    steps = workflow.waiting_on(workflow.signature_of({**embed, "id": ""}), NOTHING)
+    steps = workflow.waiting_on(workflow.signature_of({**embed, "id": ""}))
     return any(
         messages.kind_of(binding.app, step.signature["task"]) != "plain"
         or not step.signature["options"].keys().isdisjoint(OPTIONS)
@@ -102,7 +103,7 @@ def _holds_budgeted(binding: Binding, name: str, embed: Message) -> bool:
 
 
 def _is_awaited(message: Message, id: str) -> bool:
-    steps = workflow.waiting_on(workflow.signature_of(message), NOTHING)
+    steps = workflow.waiting_on(workflow.signature_of(message))
     return messages.has_waiters(message) and any(step.id == id for step in steps)
 
 
@@ -129,7 +130,7 @@ class _Publication:
         self.replaces = bool(request) and self.how == "call" and _is_awaited(message, request.id)
         self._undo: Record | None = None
 
-    def record(self, asked: Asked) -> bool:
+    def record(self, asked: Asked, broadcast: bool) -> bool:
         """Give the message its header and its record. False if it must not be sent."""
         binding, message = self.binding, self.message
         online = binding.server is not None and binding.ledger.answers()
@@ -142,9 +143,8 @@ class _Publication:
             self.attempt.replaced |= self.replaces or self.role == "replacement"
             self.attempt.sending(self.role, sent, messages.unix(message.get("eta")))
         plain = self.how == "call" and messages.kind_of(binding.app, message["task"]) == "plain"
-        if binding.server is None or (
-            plain and (self.role == "retry" or not messages.has_waiters(message))
-        ):
+        alone = self.role == "retry" or not messages.has_waiters(message)
+        if binding.server is None or broadcast or (plain and alone):
             return True
         if online or self.how != "call" or self.replaces:
             try:
@@ -154,7 +154,7 @@ class _Publication:
                     raise
         if self.how == "call" and not self.replaces:
             # If the broker fails too, what a chord's earlier members have recorded must go.
-            origin, steps, _ = _waiters(binding, message, sent)
+            origin, steps, _ = recording.waiters(binding, message, sent)
             self._undo = {"tag": tag_of(str(message["id"])), "gen": sent.gen, "origin": origin}
             self._undo["steps"] = [step["tag"] for step in steps] or None
         logger.warning(
@@ -180,7 +180,7 @@ class _Publication:
         attempt = self.attempt
         while True:
             try:
-                reply, self._undo = record_send(
+                reply, self._undo = recording.record_send(
                     self.binding,
                     self.message,
                     sent,
@@ -245,60 +245,6 @@ class _Publication:
                     undo()
                     return
             self.binding.presence.later(undo)
-
-
-def _waiters(
-    binding: Binding, message: Message, sent: Header
-) -> tuple[str, list[Record], dict[str, str]]:
-    """The origin, steps and aliases that `lua/publish.lua` takes."""
-    app, origin = binding.app, tag_of(str(message["id"]))
-    steps: list[Record] = []
-    aliases: dict[str, str] = {}
-    signature = workflow.signature_of(message)
-    around = workflow.frames_of(signature)
-    origin = next((frame.tag for frame in around if frame.kind == GROUP), origin)
-    for outer, frame in pairwise(around):
-        if outer.kind == CHAIN and frame.kind == GROUP:
-            aliases[frame.tag] = outer.tag
-    for step in workflow.waiting_on(signature, sent.lineage):
-        if step.signature is None:
-            aliases[tag_of(step.id)] = step.lineage.levels[-1][-1].tag
-        else:
-            steps.append(messages.step_fields(app, step, message.get("root_id")))
-    return origin, steps, aliases
-
-
-def record_send(
-    binding: Binding, message: Message, sent: Header, serializer: str, *, how: str, **args: Any
-) -> tuple[Record, Record]:
-    """Tell the ledger of a send. Returns its reply, and what `unpublish` needs to take it back."""
-    app, ledger = binding.app, binding.ledger
-    task = messages.task_fields(app, message, sent)
-    # A workflow's first send records all its steps, so the later ones need not.
-    first = how != "step" and not args.get("same") and messages.has_waiters(message)
-    origin, steps, aliases = _waiters(binding, message, sent) if first else (task["tag"], [], {})
-    args.update(how=how, task=task, origin=origin, again=sent.again or None)
-    kept = messages.keep(app, message, serializer)
-    reopened: list[str] = []
-    for batch in batches(steps[:-BATCH]):
-        early = ledger.run("publish", steps=batch, more=True, **args)
-        reopened += early.get("reopened", ())
-        task.update({"since": early["since"]} if "since" in early else {})
-    reply = ledger.run(
-        "publish", kept, steps=steps[-BATCH:] or None, aliases=aliases or None, **args
-    )
-    if reopened := list(dict.fromkeys(reopened + reply.get("reopened", []))):
-        forget(backend_of(binding, message["task"]), reopened)
-    undo = {"tag": task["tag"], "gen": reply.get("gen"), "before": reply.get("before")}
-    return reply, {**undo, "origin": origin, "steps": [step["tag"] for step in steps] or None}
-
-
-def forget(backend: Any, ids: list[str]) -> None:
-    """Clear the result backend of endings that no longer hold."""
-    with suppress(NotImplementedError):
-        for id in ids:
-            backend.forget(id)
-    private.drop_buffered(backend, ids)
 
 
 def send_again(binding: Binding, message: Message, how: str, **options: Any) -> None:

@@ -11,9 +11,9 @@ from celery import states
 from .._ledger.ledger import BATCH, LedgerUnavailable, Record
 from .._ledger.presence import Hold
 from .._scopes import clock
-from . import databases, endings, hooks, messages, publishing
+from . import databases, endings, forks, hooks, messages, publishing
 from .binding import Binding
-from .settling import NO_FALLBACK, Settlement, stored
+from .settling import Settlement, stored
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -22,6 +22,10 @@ logger = logging.getLogger("budgeted_tasks")
 TICK = 0.25
 #: How long a record waits after a failure to settle it, in milliseconds.
 RETRY = 2000
+#: How many rounds the hooks may fall behind before this worker leaves the reaping to others.
+BEHIND = 2400
+#: For how many milliseconds an ending waits for a worker that can deal with all of it.
+_OTHERS = 600_000
 
 
 def release(
@@ -51,7 +55,7 @@ def release(
 def _release(
     binding: Binding, record: Record, message: Message | None, error: BaseException | None
 ) -> Settlement | Record:
-    meta = None
+    meta, foreign = None, record.get("foreign")
     if (
         record["state"] == "running"
         or (record["state"] == "failed" and error is None)
@@ -78,9 +82,9 @@ def _release(
     elif record.get("undelivered") and found and not found.stops and "deaths" not in record:
         return {"state": found.state}  # A worker that lacks the library has run it.
     if record["state"] == "queued":
-        publishing.send_again(
-            binding, messages.recall(binding.app, binding.ledger, record), "resend"
-        )
+        message = messages.recall(binding.app, binding.ledger, record)
+        # `expires` limits the wait for a first start, which is over.
+        publishing.send_again(binding, {**message, "expires": None}, "resend")
         return {}
     if meta and meta["status"] == states.FAILURE and record["state"] == "failed":
         error = meta["result"]
@@ -88,25 +92,21 @@ def _release(
     settlement.release()
     if meta and meta["status"] == states.SUCCESS and settlement.message.get("chord"):
         settlement.tell_chord(states.SUCCESS, meta["result"])  # It may have died before doing so.
+    if (
+        foreign
+        and record.get("kept") == "whole"
+        and clock.unix() * 1000 < record["ended"] + _OTHERS
+    ):
+        return {"retry": RETRY}  # It has hooks, and its own workers may only be restarting.
     return settlement
 
 
 def finish(binding: Binding, settlements: list[Settlement], **how: Any) -> None:
     """Call the hooks of released endings, and give up their leases."""
-    done = []
     for settlement in settlements:
-        record = settlement.record
-        try:
-            if settlement.fallback is not NO_FALLBACK:
-                settlement.tell_chord(states.SUCCESS, settlement.fallback)
-        except Exception:
-            logger.exception("%s[%s] cannot tell its chord yet", record["name"], record["id"])
-            done.append({"tag": record["tag"], "retry": RETRY})
-        else:
-            hooks.guarded(settlement.finish, **how)
-            done.append({"tag": record["tag"]})
+        hooks.guarded(settlement.finish, **how)
     hooks.guarded(databases.close)
-    _let_go(binding, done)
+    _let_go(binding, [{"tag": settlement.record["tag"]} for settlement in settlements])
 
 
 def _let_go(binding: Binding, records: list[Record]) -> None:
@@ -122,7 +122,7 @@ class Reaper:
     def __init__(self, binding: Binding, events: Callable[[], str | None]) -> None:
         self._binding, self._events = binding, events
         self._stopping = threading.Event()
-        self._released: queue.Queue[tuple[list[Settlement], set[Hold]] | None] = queue.Queue(40)
+        self._released: queue.Queue[tuple[list[Settlement], set[Hold]] | None] = queue.Queue(BEHIND)
         self._threads = [
             threading.Thread(target=job, name=f"budget{job.__name__}", daemon=True)
             for job in (self._reap, self._call_hooks)
@@ -135,7 +135,7 @@ class Reaper:
 
     def stop(self) -> None:
         self._stopping.set()
-        for thread in self._threads:
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join(5)
 
     def announce(self) -> None:
@@ -167,10 +167,13 @@ class Reaper:
         if records := reply.get("records"):
             holds = {Hold(record["tag"]) for record in records}
             binding.presence.holds |= holds
-            self._released.put((release(binding, records), holds))
+            with forks.held_off():
+                released = release(binding, records)
+            self._released.put((released, holds))
         return bool(reply["more"])
 
     def _call_hooks(self) -> None:
         while (batch := self._released.get()) is not None:
-            finish(self._binding, batch[0], events=self._events())
+            with forks.held_off():
+                finish(self._binding, batch[0], events=self._events())
             self._binding.presence.holds -= batch[1]

@@ -20,6 +20,7 @@ from . import header, ladder, messages, private
 from .binding import Binding
 from .endings import Ending
 from .lease import BRIEFING, Briefing
+from .watch import Watch
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -47,7 +48,7 @@ class BudgetedRequest(Request):
     binding: ClassVar[Binding]
     pool: ClassVar[Any]
     pool_kind: ClassVar[str]
-    _watch: ladder.Watch | None = None
+    _watch: Watch | None = None
     _over = _died = False
 
     def __init_subclass__(cls) -> None:
@@ -66,7 +67,12 @@ class BudgetedRequest(Request):
         self._attempt = secrets.token_urlsafe(9)
         self._serializer = serialization.registry.type_to_name.get(self.message.content_type)
         briefing = Briefing(
-            self._attempt, self.pool_kind, sends_events(self.eventer), self._serializer
+            self._attempt,
+            self.pool_kind,
+            sends_events(self.eventer),
+            self._serializer,
+            self.pool.options.get("soft_timeout"),
+            self.pool.options.get("timeout"),
         )
         # A copy: the message's own properties may go back to the broker.
         self.request_dict["properties"] = {
@@ -90,7 +96,7 @@ class BudgetedRequest(Request):
         # billiard can report the result before the acceptance.
         if (prefork or self.task.resumable) and not self._over:
             shared, own = header.deadlines(self.request_dict.get(header.NAME))
-            self._watch = ladder.Watch(
+            self._watch = Watch(
                 self.binding,
                 tag_of(self.id),
                 self._attempt,

@@ -86,6 +86,8 @@ class Settlement:
         if state != "completed" and cause not in ("traced", "adopted"):
             self.store(self.message, self.error)
         self.store_waiters(taken)
+        if self.fallback is not NO_FALLBACK:
+            self.tell_chord(states.SUCCESS, self.fallback)
 
     def take_waiters(self, *, known_only: bool = False) -> list[tuple[Step, BaseException]]:
         lineage, end, error = messages.lineage_of(self.message), self.end, self.error

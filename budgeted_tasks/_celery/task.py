@@ -1,41 +1,28 @@
 """The base class."""
 
 import math
-import uuid
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, ClassVar, NamedTuple, cast
 
 from celery import Celery, Task
-from celery.exceptions import ImproperlyConfigured, TaskPredicate
+from celery.exceptions import ImproperlyConfigured
 from kombu.utils.imports import symbol_by_name
 
 from .._ledger.status import Status
-from .._resuming.journal import Journal, NeedsReview
-from .._scopes import blocks, clock, values
+from .._scopes import values
 from .._scopes.scope import (
     DEFAULT_GRACE,
-    DeadlineExceeded,
-    Run,
-    Scope,
-    Stopped,
-    budget_title,
-    current,
 )
 from .._scopes.values import Duration
-from . import endings, header, private, sender
+from . import eager, messages, private, sender
 from .attempt import Attempt
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
-from .ladder import Watch
 from .request import BudgetedRequest, pool_name
 from .settling import NO_FALLBACK
+from .watch import Watch
 
 OPTIONS = ("budget", "grace", "needs", "fallback", "resumable")
-
-
-#: By task id: the progress of the eager task that is running here, which its retries share.
-_eager_journals: ContextVar[dict[str, Journal]] = ContextVar("budgeted_tasks.journals")
 
 
 class Limits(NamedTuple):
@@ -114,29 +101,11 @@ class BudgetedTask(Task):
         return super().apply_async(*args, **options)
 
     def apply(self, *args: Any, headers: Any = None, **options: Any) -> Any:
-        asked = header.Asked.by({**options, "headers": headers})
-        passed_on = asked.header or header.Header()
-        deadline = min(asked.deadline, passed_on.lineage.deadline, blocks.inherited().deadline)
-        # Celery runs an eager retry through here again, with these headers.
-        own = min(
-            passed_on.own if options.get("retries") else math.inf,
-            clock.unix() + self.budget_limits.budget,
-        )
-        if min(deadline, own) != math.inf:
-            lineage = header.nameless(deadline)
-            headers = {
-                **(headers or {}),
-                header.NAME: header.encode(header.Header(lineage, own=own)),
-            }
-        token = None if options.get("retries") else _eager_journals.set({})
-        try:
-            return super().apply(*args, headers=headers, **options)
-        finally:
-            if token:
-                _eager_journals.reset(token)
+        return eager.apply(self, super().apply, args, headers, options)
 
     def start_strategy(self, app: Celery, consumer: Any, **kwargs: Any) -> Any:
-        own = symbol_by_name(cast(Any, type(self)).Request)
+        self.Request = own = symbol_by_name(cast(Any, type(self)).Request)
+        stock = super().start_strategy(app, consumer, **kwargs)
         bases = (BudgetedRequest,) if issubclass(BudgetedRequest, own) else (own, BudgetedRequest)
         known = {
             "binding": binding_of(app),
@@ -147,16 +116,22 @@ class BudgetedTask(Task):
         handle = super().start_strategy(app, consumer, **kwargs)
 
         def receive(message: Any, *args: Any, **options: Any) -> Any:
+            if messages.is_broadcast(app, message.delivery_info.get("exchange")):
+                return stock(message, *args, **options)
             # An idle consumer notices a shutdown only at its next event, which may be the very task
             # that has left it. Celery would keep that until the worker's other tasks have ended.
-            return message.requeue() if Watch.draining else handle(message, *args, **options)
+            if Watch.draining and self.resumable:
+                return message.requeue()
+            return handle(message, *args, **options)
 
-        return receive if self.resumable else handle
+        return receive
 
 
 def _set_tracer(task: BudgetedTask, tracer: Callable[..., Any] | None) -> None:
     def trace(id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         assert tracer is not None
+        if messages.is_broadcast(task.app, request["delivery_info"].get("exchange")):
+            return tracer(id, args, kwargs, request)  # It then runs like a direct call.
         attempt = Attempt(binding_of(task.app), task, request)
         return attempt.trace(partial(tracer, id, args, kwargs, request))
 
@@ -183,56 +158,7 @@ def _bounded(cls: Any, own_call: Callable[..., Any] | None) -> Callable[..., Any
         attempt = sender.running.get()
         if attempt is not None and attempt.task is task and not attempt.entered:
             return attempt.call(body)
-        return _call_here(task, body)
+        return eager.call(task, body)
 
     call.is_bounded = True  # type: ignore[attr-defined]
     return call
-
-
-def _call_here(task: BudgetedTask, body: Callable[[], Any]) -> Any:
-    """A direct or eager call: like a block, with no record."""
-    request, outer, limits = task.request, current.get(), task.budget_limits
-    limit, title, lineage = clock.now() + limits.budget, budget_title(limits.budget), None
-    raw = (request.headers or {}).get(header.NAME) if request.is_eager else None
-    shared = math.inf
-    if raw is not None:
-        sent = header.decode(raw)
-        shared = sent.lineage.deadline - clock.epoch
-        lineage = blocks.inherited().add(*sent.lineage.frames())
-        limit = min(limit, sent.own - clock.epoch)
-        limit, title = (shared, "the shared deadline") if shared < limit else (limit, title)
-    run = outer.run if outer else Run(task.name, limits.grace_in(installed(task.app)))
-    journal = run.journal
-    if not journal or request.is_eager:
-        new = Journal(request.id or str(uuid.uuid4()), lambda: binding_of(task.app).ledger)
-        run.journal = (
-            _eager_journals.get({}).setdefault(new.task_id, new) if request.is_eager else new
-        )
-        run.journal.new_attempt()
-    try:
-        with Scope(outer or run, limit, title, lineage=lineage) as scope:
-            scope.check()
-            if limits.needs > scope.stops_at - clock.now() + 0.001:
-                raise DeadlineExceeded(
-                    f"{task.name} did not start: it needs {values.span(limits.needs)}"
-                )
-            result = body()
-            if scope.interrupted:
-                raise scope.interrupted  # As in a worker, swallowing a stop does not undo it.
-            if run.journal is not journal and run.journal.doubts:
-                raise NeedsReview(endings.in_doubt(task.name, sorted(run.journal.doubts)))
-            return result
-    except Stopped as stopped:
-        # As from a worker, the sender of an eager task finds the shared deadline in its result.
-        if stopped.cause == "deadline" and clock.now() >= shared - 0.002:  # Headers round it.
-            raise DeadlineExceeded(stopped.reason) from stopped
-        raise
-    except Exception as error:
-        late = run.overdue and run.overdue[0] is error
-        if run.overdue and late and not isinstance(error, DeadlineExceeded | TaskPredicate):
-            raise DeadlineExceeded(
-                f"{run.overdue[1].ran_out()}, and raised {type(error).__name__}"
-            ) from error
-        raise
-    finally:
-        run.journal = journal

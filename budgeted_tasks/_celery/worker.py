@@ -13,6 +13,7 @@ from celery.exceptions import ImproperlyConfigured
 from .._ledger.ledger import LedgerUnavailable
 from . import (
     cancelling,
+    forks,
     inspecting,  # noqa: F401 (registers its command)
     messages,
     patience,
@@ -21,11 +22,11 @@ from . import (
     sender,
 )
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
-from .ladder import Watch
 from .reaper import Reaper
 from .request import sends_events
 from .settings import NO_REDIS
 from .task import OPTIONS
+from .watch import Watch
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -72,8 +73,9 @@ def _prepare(binding: Binding) -> None:
     """For each process that runs or settles tasks. A forked one has had it done by its parent."""
     if not binding.in_worker:
         binding.in_worker = True
-        private.for_each_backend(binding.app, partial(plain.adapt_backend, binding))
-        private.for_each_backend(binding.app, partial(patience.adapt_backend, binding))
+        private.protect_request_stack()
+        for adapt in (plain.adapt_backend, patience.adapt_backend):
+            private.for_each_backend(binding.app, partial(adapt, binding))
         if celery.VERSION < (5, 7):
             signals.task_prerun.connect(sender.note_next_steps)
 
@@ -108,11 +110,15 @@ class Step(bootsteps.StartStopStep):
         self._presence = self.binding.presence
         with suppress(LedgerUnavailable):
             self.reaper.announce()
+        forks.guard()
         self.reaper.start()
         signals.task_unknown.connect(self._on_unknown_task)
         signals.worker_shutting_down.connect(self._on_shutting_down)
         # Not in `stop`, which comes before the pool's last tasks have ended.
         signals.worker_shutdown.connect(self._on_shutdown, sender=worker)
+
+    def terminate(self, worker: Any) -> None:
+        self._on_shutdown()
 
     def _events(self) -> str | None:
         return sends_events(getattr(self.worker.consumer, "event_dispatcher", None))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from celery.utils.functional import maybe_list
 
-from .._scopes.lineage import CHAIN, GROUP, Frame, Lineage, tag_of
+from .._scopes.lineage import CHAIN, GROUP, NOTHING, Frame, Lineage, tag_of
 from .header import Asked
 
 #: A signature as a message carries it.
@@ -83,8 +83,6 @@ def frames_of(signature: Signature, header_group: str | None = None) -> list[Fra
     end, frames = end_of(signature), []
     if end.chord:
         frames = frames_of(end.chord, end.group)
-        # `chord.apply_async(budget=...)` reaches the body as an option. It counts from now.
-        frames[-1] = frames[-1]._replace(deadline=Asked.by(end.chord["options"]).deadline)
     # Celery 5.7 gives a chord's body the id of the header's group, though it is no member.
     if end.group and end.group != header_group:
         frames.append(Frame(GROUP, tag_of(str(end.group))))
@@ -98,12 +96,7 @@ def place(signature: Signature, inherited: Lineage, header_group: str | None = N
     if lineage is not None:
         return lineage
     known = {frame[:2] for frame in inherited.frames()}
-    for frame in frames:
-        if frame[:2] not in known:
-            inherited = inherited.add(frame)
-        elif inherited.levels[-1]:
-            inherited = inherited.until(frame.deadline)
-    return inherited
+    return inherited.add(*(frame for frame in frames if frame[:2] not in known))
 
 
 class Step(NamedTuple):
@@ -149,14 +142,21 @@ def body_lineage(end: End, lineage: Lineage) -> Lineage:
     return lineage.upto(end_of(end.chord).tag) or lineage
 
 
-def waiting_on(signature: Signature, lineage: Lineage) -> Iterator[Step]:
-    """All that waits on a task: the steps after it, then each chord body around it."""
-    yield from steps_after(signature, lineage)
+def bodies_around(signature: Signature, lineage: Lineage) -> Iterator[Step]:
+    """The steps of each chord's body that waits on a task, innermost first."""
     end = end_of(signature)
     while end.chord:
         lineage = body_lineage(end, lineage)
-        yield from steps_in(end.chord, lineage)
+        # `chord.apply_async(budget=...)` reaches the body as an option. It counts from now.
+        yield from steps_in(end.chord, lineage.until(Asked.by(end.chord["options"]).deadline))
         end = end_of(end.chord)
+
+
+def waiting_on(signature: Signature) -> Iterator[Step]:
+    """All that waits on a task."""
+    lineage = NOTHING.add(Frame(CHAIN, end_of(signature).tag))
+    yield from steps_after(signature, lineage)
+    yield from bodies_around(signature, lineage)
 
 
 def first_tasks(signature: Signature) -> Iterator[Signature]:
@@ -192,7 +192,8 @@ def rest_of(message: Message) -> Message | None:
 def errbacks_of(signature: Signature) -> list[Signature]:
     errbacks: list[Signature] = []
     for task in (signature, *first_tasks(signature)):
-        errbacks += [new for new in task["options"].get("link_error") or () if new not in errbacks]
+        linked = maybe_list(task["options"].get("link_error")) or ()
+        errbacks += [new for new in linked if new not in errbacks]
     return errbacks
 
 

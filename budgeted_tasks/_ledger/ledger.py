@@ -3,8 +3,8 @@
 import hashlib
 import json
 import math
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ BATCH = 50
 #: How long a call may take before the ledger counts as down.
 TIMEOUT = 2.0
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode = json.JSONEncoder(separators=(",", ":"), default=str).encode
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -63,7 +63,8 @@ class Ledger:
         self._scripts: dict[str, Any] = {}
         #: When a call last timed out, if none has succeeded since.
         self._timed_out_at = -math.inf
-        self._clock_checked = False
+        #: The host's own clocks' difference when Redis last told the time. A suspend changes it.
+        self._clock_checked = math.inf
         #: When a call last failed.
         self.failed_at = -math.inf
 
@@ -77,7 +78,7 @@ class Ledger:
         sent = clock.now()
         seconds, micros, payload = self._ask(self._caller.call, lua, *argv).split(b" ", 2)
         clock.correct(sent, int(seconds) + int(micros) / 1e6, clock.now())
-        self._clock_checked = True
+        self._clock_checked = time.time() - time.monotonic()
         reply: Record = _decode(payload.decode())[0]
         return reply
 
@@ -105,13 +106,15 @@ class Ledger:
         return clock.now() < self._timed_out_at + 2 * TIMEOUT
 
     def answers(self) -> bool:
-        """Whether a call is worth making. The first time, this learns Redis's clock."""
+        """Whether a call is worth making. If Redis's clock is not known, this learns it."""
         if self.hangs:
             return False
-        if not self._clock_checked:
-            with suppress(LedgerUnavailable):
+        if abs(time.time() - time.monotonic() - self._clock_checked) > 0.1:
+            try:
                 self.run("read")
-        return self._clock_checked
+            except LedgerUnavailable:
+                return False
+        return True
 
     def read(self, tags: Sequence[str]) -> list[Record]:
         records: list[Record] = self.run("read", tags=tags).get("records", [])

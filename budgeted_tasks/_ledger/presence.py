@@ -111,7 +111,7 @@ class Presence:
             try:
                 call()
             except LedgerUnavailable:
-                self._backlog.appendleft(call)
+                self._backlog.append(call)
                 raise
 
     def _pulse(self) -> None:
@@ -128,13 +128,13 @@ class Presence:
             due = now + interval / 2
             stale = now if everything else now - interval / 2
             try:
-                self._catch_up()
                 self.renew(
                     hold
                     for hold in tuple(self.holds)
                     if hold.renewed <= stale or (hold.dirty and hold.renewed != math.inf)
                 )
                 everything = False
+                self._catch_up()  # Second, so that a call that keeps failing costs no lease.
             except LedgerUnavailable:
                 due = clock.now() + PAUSE
             except Exception:
@@ -157,6 +157,8 @@ class Presence:
             except (redis.RedisError, OSError):
                 self.listening.clear()
                 time.sleep(PAUSE)
+            except Exception:
+                logger.exception("A push could not be read")
             again = True
             self._pubsub.reset()
 

@@ -20,6 +20,11 @@ def unix() -> float:
     return now() + epoch
 
 
+def offset() -> float:
+    """How far the ledger's clock is ahead of this host's."""
+    return epoch + time.monotonic() - time.time()
+
+
 def correct(sent: float, ledger_time: float, received: float) -> None:
     """Take in a ledger time that was read between two readings of `now()`.
 

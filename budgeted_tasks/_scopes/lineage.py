@@ -12,9 +12,9 @@ BLOCK, CHAIN, GROUP, STAMP = "b", "c", "g", "s"
 TAG_LENGTH = 12
 
 
-def tag_of(id: str) -> str:
+def tag_of(id: object) -> str:
     """The short, fixed-length name under which an id appears in headers and in the ledger."""
-    digest = hashlib.blake2b(id.encode(errors="surrogatepass"), digest_size=9).digest()
+    digest = hashlib.blake2b(str(id).encode(errors="surrogatepass"), digest_size=9).digest()
     return base64.urlsafe_b64encode(digest).decode()
 
 

@@ -205,7 +205,12 @@ class Scope:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         """Leave a block: turn the `Stopped` that its own limit raised into `DeadlineExceeded`."""
-        current.set(self.parent)
+        # An abandoned generator leaves its block whenever it is collected, even in another task.
+        inside = current.get()
+        while inside is not None and inside is not self:
+            inside = inside.parent
+        if inside is self:
+            current.set(self.parent)
         if isinstance(error, Exception):
             if clock.now() >= self.own:
                 self.run.overdue = (error, self)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -11,9 +12,13 @@ from pathlib import Path
 import billiard
 from celery import Task, shared_task, signals, signature
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
+from celery.worker.request import Request
 
 import budgeted_tasks as bt
 from tests.harness import hold, note
+
+suspended = []
+hook_lock = threading.Lock()
 
 
 class Noting(Task):
@@ -171,6 +176,28 @@ def raises(error):
     return behaviour
 
 
+def leave_a_generator(task):
+    def rows():
+        with bt.stage("read"):
+            yield
+
+    suspended.append(rows())
+    next(suspended[-1])
+    hold()
+
+
+def close_the_generator(task):
+    suspended.pop().close()
+    bt.safe_point()
+    return "done"
+
+
+def describe(task, value):
+    hold()
+    request = task.request
+    return [type(value).__name__, request.delivery_info["priority"], request.headers["tenant"]]
+
+
 def cut_chain(task):
     task.request.chain = None
 
@@ -202,7 +229,7 @@ BEHAVIOURS = {
     for behaviour in (
         *(spin, stubborn, swallow, except_exception, bad_cleanup, fail, clamped, clamped_in_stage),
         *(retry, retry_then_hold, hold_then_retry, send, send_in_cleanup, staged, partial, woken),
-        *(soft_handled, cut_chain, hog, die),
+        *(soft_handled, cut_chain, describe, hog, die, leave_a_generator, close_the_generator),
     )
 }
 
@@ -282,3 +309,33 @@ def die_the_first_time(self, status):
 @shared_task(base=bt.BudgetedTask, name="dies_in_hook", on_outcome=die_the_first_time)
 def dies_in_hook():
     return "done"
+
+
+def hold_in_hook(self, status):
+    with hook_lock:
+        hold(safe=False)
+
+
+slow_hook = kind("slow_hook", base=bt.BudgetedTask, on_outcome=hold_in_hook)
+relentless = kind(
+    "relentless", base=bt.BudgetedTask, retry_on_worker_lost=True, default_retry_delay=0
+)
+
+
+@shared_task(name="lock_is_free")
+def lock_is_free():
+    return not hook_lock.locked()
+
+
+class NotingRequest(Request):
+    def on_accepted(self, pid, time_accepted):
+        note("accepted", self.id)
+        super().on_accepted(pid, time_accepted)
+
+
+own_request = kind("own_request", base=bt.BudgetedTask, Request=NotingRequest)
+
+
+@shared_task(name="applies")
+def applies(how):
+    return job.apply([how]).get(disable_sync_subtasks=False)

@@ -267,7 +267,7 @@ def test_a_new_send_with_the_same_id_reopens_a_final_state(stack):
     result = held(stack)
     bt.cancel(result.id, wait=30)
     stack.settled(result)
-    for value in ("again", "and again"):
+    for value in ("again", "and again", "and once more"):
         assert job.apply_async(["return", value], task_id=result.id).get(timeout=30) == value
         assert stack.settled(result).state == "completed"
 

@@ -39,8 +39,9 @@ if ending.state == 'lost' then  -- It took itself for lost, and a failover has g
 end
 if rec.began then learn() end
 rec.report, rec.began, rec.probe, rec.note = args.report or rec.report, nil, nil, nil
+-- A stop ends the attempt's own retry with it, but not a caller's new send.
 local sent_again = rec.gen > rec.ran and not args.death
-if ending.state == 'queued' or (sent_again and not ending.stops) then
+if ending.state == 'queued' or (sent_again and (rec.called or not ending.stops)) then
   if args.death then
     rec.deaths = (rec.deaths or 0) + 1
     -- A retry that the dead attempt recorded may never have reached the broker.

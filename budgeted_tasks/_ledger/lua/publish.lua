@@ -5,7 +5,8 @@
 --       workflow takes its sender's place, so what waits on that is not sent anew). ARGV 6, 7: the message.
 -- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
 --      "resend" by the holder of a requeued task; "resume"; "seen" a message that has no record.
--- Reply: verdict ("send", "refuse" or "drop"); gen, since and deadline for the header; the record
+-- Reply: verdict ("send", "refuse", "drop", or "unsettled" to a patient caller);
+--        gen, since and deadline for the header; the record
 --        as it was (`before`); the ids that were reopened; whether the task is plain.
 local task, how = args.task, args.how
 local rec, before = load(task.tag)
@@ -18,6 +19,7 @@ elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
   return reply({verdict = 'drop'})
 elseif rec and final(rec) then
   if not reopens then return reply({verdict = 'drop'}) end
+  if rec.unsettled and args.patient then return reply({verdict = 'unsettled'}) end
   reopened[1], task.since = task.id, now
   local old = rec
   rec = {v = VERSION, state = 'queued', gen = old.gen, created = old.created, kept = old.kept,
@@ -78,11 +80,13 @@ if rec.unsent and how ~= 'call' then
   if args.bare then task.scopes, task.labels, task.since = rec.scopes, rec.labels, rec.since end
   if rec.deadline then task.deadline = math.min(rec.deadline, task.deadline or NEVER) end
 end
+if rec.since then task.since = math.max(rec.since, task.since or 0) end
 local gen, own = math.max(task.gen, rec.gen + 1), args.same and rec.own or task.own
 for _, field in ipairs({'tag', 'id', 'scopes', 'chain', 'root', 'deadline', 'eta', 'expires',
                         'labels', 'since', 'queue', 'parent_id', 'root_id', 'group_id', 'quiet'}) do
   rec[field] = task[field]
 end
+rec.called = rec.state == 'running' and how == 'call' or nil
 rec.gen, rec.own, rec.unsent, rec.origin, rec.exposed = gen, own, nil, nil, nil
 classify(rec, task)
 rename(rec, task)

@@ -1,9 +1,14 @@
 -- Take a small batch of what is due: endings to settle, tasks to send again, queued tasks whose
 -- time is up, and attempts whose process is dead.
 -- args: owner, names (the key of the task names that this worker knows), batch.
--- Reply: records, each now leased to the caller; more (whether to ask again at once).
+-- Reply: records, each now leased to the caller (`foreign`: only other workers know its task);
+--        more (whether to ask again at once).
 local OTHERS_FIRST = 1500  -- A worker that knows the task can run its hooks, so it goes first.
 local judging, taken = not calm(), {}
+
+local function knows(rec)
+  return rec.plain or call('SISMEMBER', PREFIX .. args.names, rec.name) == 1
+end
 
 local function later(rec, delay)
   call('ZADD', DUE, now + delay, rec.tag)
@@ -20,6 +25,7 @@ local function take(rec)
   hold(rec, args.owner)
   save(rec)
   rec.doubts = doubts_of(rec)
+  rec.foreign = not knows(rec) and call('HEXISTS', PREFIX .. 'names', rec.name) == 1 or nil
   taken[#taken + 1] = rec
 end
 
@@ -30,8 +36,7 @@ local function visit(rec)
     save(rec)
   end
   if not rec.lease then return end
-  if now < rec.lease + OTHERS_FIRST and call('SISMEMBER', PREFIX .. args.names, rec.name) == 0
-      and not rec.plain then
+  if now < rec.lease + OTHERS_FIRST and not knows(rec) then
     later(rec, 100)
   elseif not rec.owner then
     take(rec)

@@ -55,7 +55,7 @@ end
 rec.state, rec.attempt, rec.ran, rec.worker = 'running', args.attempt, gen, args.worker
 rec.queued, rec.started, rec.began = rec.queued or gen, rec.started or now, args.learns and now
 rec.attempts, rec.redelivers, rec.note = (rec.attempts or 0) + 1, args.redelivers, args.note
-rec.resend, rec.parked, rec.doom, rec.drain = nil, nil, nil, nil
+rec.resend, rec.parked, rec.doom, rec.drain, rec.expires, rec.called = nil, nil, nil, nil, nil, nil
 hold(rec, args.owner)
 save(rec)
 return run()

@@ -1,0 +1,81 @@
+"""Direct and eager calls of a budgeted task: like a block, with no record."""
+
+import math
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from celery.exceptions import TaskPredicate
+
+from .._resuming.journal import Journal, NeedsReview
+from .._scopes import blocks, clock, values
+from .._scopes.scope import DeadlineExceeded, Run, Scope, Stopped, budget_title, current
+from . import endings, header
+from .binding import binding_of, installed
+
+#: By task id: the progress of the eager task that is running here, which its retries share.
+_journals: ContextVar[dict[str, Journal]] = ContextVar("budgeted_tasks.journals")
+
+
+def apply(
+    task: Any, stock: Callable[..., Any], args: Any, headers: Any, options: dict[str, Any]
+) -> Any:
+    """Celery runs an eager retry through `apply` again, with the headers that it is given here."""
+    asked, retry = header.Asked.by({**options, "headers": headers}), options.get("retries")
+    passed_on = asked.header or header.Header()
+    deadline = min(asked.deadline, passed_on.lineage.deadline, blocks.inherited().deadline)
+    own = min(passed_on.own if retry else math.inf, clock.unix() + task.budget_limits.budget)
+    if min(deadline, own) != math.inf:
+        sent = header.Header(header.nameless(deadline), own=own)
+        headers = {**(headers or {}), header.NAME: header.encode(sent)}
+    token = None if retry else _journals.set({})
+    try:
+        return stock(*args, headers=headers, **options)
+    finally:
+        if token:
+            _journals.reset(token)
+
+
+def call(task: Any, body: Callable[[], Any]) -> Any:
+    request, outer, limits = task.request, current.get(), task.budget_limits
+    limit, lineage, shared = clock.now() + limits.budget, None, math.inf
+    if request.is_eager and (raw := (request.headers or {}).get(header.NAME)) is not None:
+        sent = header.decode(raw)
+        limit, shared = min(limit, sent.own - clock.epoch), sent.lineage.deadline - clock.epoch
+        lineage = blocks.inherited().add(*sent.lineage.frames())
+    elif outer is None:  # A plain task may be calling it, as in `chunks`.
+        shared = blocks.inherited().deadline - clock.epoch
+    title = "the shared deadline" if shared < limit else budget_title(limits.budget)
+    run = outer.run if outer else Run(task.name, limits.grace_in(installed(task.app)))
+    journal = run.journal
+    if not journal or request.is_eager:
+        new = Journal(request.id or str(uuid.uuid4()), lambda: binding_of(task.app).ledger)
+        run.journal = _journals.get({}).setdefault(new.task_id, new) if request.is_eager else new
+        run.journal.new_attempt()
+    try:
+        with Scope(outer or run, min(limit, shared), title, lineage=lineage) as scope:
+            scope.check()
+            if limits.needs > scope.stops_at - clock.now() + 0.001:
+                raise DeadlineExceeded(
+                    f"{task.name} did not start: it needs {values.span(limits.needs)}"
+                )
+            result = body()
+            if scope.interrupted:
+                raise scope.interrupted  # As in a worker, swallowing a stop does not undo it.
+            if run.journal is not journal and run.journal.doubts:
+                raise NeedsReview(endings.in_doubt(task.name, sorted(run.journal.doubts)))
+            return result
+    except Stopped as stopped:
+        # As from a worker, the sender of an eager task finds the shared deadline in its result.
+        if stopped.cause == "deadline" and clock.now() >= shared - 0.002:  # Headers round it.
+            raise DeadlineExceeded(stopped.reason) from stopped
+        raise
+    except (DeadlineExceeded, TaskPredicate):
+        raise
+    except Exception as error:
+        if late := endings.overdue_scope(run, error):
+            raise DeadlineExceeded(endings.raised_late(late, error)) from error
+        raise
+    finally:
+        run.journal = journal
