@@ -65,7 +65,9 @@ def _engines(target: object) -> set[Engine]:
         raise TypeError(
             f"bounded takes an Engine, a Session or a Connection; got {type(target).__name__}"
         )
-    binds = [target.bind, *getattr(target, "binds", {}).values()]
+    # Public since SQLAlchemy 2.1.
+    by_table = target.binds if hasattr(target, "binds") else vars(target)["_Session__binds"]
+    binds = [target.bind, *by_table.values()]
     return {bind.engine for bind in binds if bind is not None} or {target.get_bind().engine}
 
 

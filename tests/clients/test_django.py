@@ -30,7 +30,7 @@ def make_db():
     yield make
     for db in made:
         db.close()
-        if db.vendor == "postgresql":
+        if getattr(db, "pool", None):
             db.close_pool()
         del connections[ALIAS]
 
@@ -152,6 +152,7 @@ def test_a_frozen_server_holds_nothing_up(relay, make_db, last):
 
 def test_a_stop_ends_a_wait_for_the_pool_which_gets_its_connections_back_clean(database, make_db):
     pytest.importorskip("psycopg_pool")
+    pytest.importorskip("django", minversion="5.1")
     db = postgres(make_db, database.url, pool={"min_size": 1, "max_size": 1})
     with bt.budget(60), bounded(db):
         assert items(db) == []

@@ -1,3 +1,4 @@
+import threading
 from contextlib import suppress
 
 import pytest
@@ -195,6 +196,18 @@ def test_the_server_ends_the_query_by_the_deadline_when_it_hears_nothing_more(da
     assert connection.closed
     wait_until(lambda: not database.waiting())
     assert run.uncertain == []
+
+
+def test_a_cancel_request_that_ignores_its_timeout_holds_nothing_up(database, monkeypatch):
+    """As with a frozen server and a libpq older than 17."""
+    connection, over = database.connect(autocommit=True), threading.Event()
+    monkeypatch.setattr(connection, "cancel_safe", lambda timeout: over.wait())
+    try:
+        with cancelled(database.waiting, grace=0.2), bounded(connection):
+            connection.execute(SLEEP)
+    finally:
+        over.set()
+    assert connection.closed
 
 
 def test_behind_a_pooler_no_setting_is_made_on_the_session(database, relay):

@@ -153,3 +153,12 @@ def test_a_frozen_server_holds_nothing_up(relay, make_engine, phase):
 def test_other_objects_are_refused():
     with pytest.raises(TypeError, match="Engine, a Session or a Connection"), bounded("sqlite://"):
         pass
+
+
+def test_every_engine_of_a_session_is_bounded(make_engine, tmp_path):
+    main, other = (make_engine(f"sqlite:///{tmp_path}/{name}") for name in ("main", "other"))
+    items = sa.Table("items", sa.MetaData(), sa.Column("n", sa.Integer))
+    items.create(other)
+    with Session(main, binds={items: other}) as session, cancelled(), bounded(session):
+        cancel_now()
+        session.execute(items.insert().values(n=1))

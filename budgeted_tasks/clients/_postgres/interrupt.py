@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -15,8 +16,9 @@ from psycopg.errors import CancellationTimeout
 
 from ..._scopes import clock
 from ..._scopes.calls import safe_point
-from ..._scopes.scope import current
+from ..._scopes.scope import DeadlineExceeded, Run, Scope, current
 from ..._scopes.watchdog import Alarm
+from .._blocking import abandonable
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -61,8 +63,10 @@ def watched(
                 break
             try:
                 if cancel:
-                    connection.cancel_safe(timeout=left)
-            except CancellationTimeout:
+                    # A libpq older than 17 ignores the timeout.
+                    with Scope(Run(), clock.now() + left):
+                        abandonable(partial(connection.cancel_safe, timeout=left))
+            except (CancellationTimeout, DeadlineExceeded):
                 break  # It may yet arrive, and would hit a later query.
             except psycopg.Error as error:
                 logger.debug("A query could not be cancelled: %s", error)
