@@ -70,7 +70,8 @@ def test_a_broadcast_runs_on_every_worker_within_its_budget(new_stack):
     for worker in [stack.worker(wait=False, concurrency=1) for _ in range(2)]:
         worker.ready()
     wait_until(lambda: len(stack.app.control.ping(timeout=0.5)) == 2)
-    result = job.apply_async(["hold"], queue=stack.idle_queue, budget=1, ignore_result=True)
+    options = {"queue": stack.idle_queue, "declare": [stack.app.conf.task_queues[0].exchange]}
+    result = job.apply_async(["hold"], budget=1, ignore_result=True, **options)
     stack.saw(result, "stopped", times=2)
     assert bt.status(result.id) is None
 

@@ -13,6 +13,12 @@ local rec, before = load(task.tag)
 local reopens = how == 'call' or how == 'resume' or args.reopens
 local reopened = {}
 
+-- Cursors and steps were made for one call's arguments. Under others they would skip work.
+local function forget_progress(of)
+  call('DEL', PREFIX .. 'j:' .. of.tag)
+  of.confirmed = nil
+end
+
 if rec and rec.gen == task.gen then  -- This very call, repeated after a lost reply.
   return reply({verdict = final(rec) and 'drop' or 'send', gen = rec.gen, since = rec.since})
 elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
@@ -24,7 +30,11 @@ elseif rec and final(rec) then
   local old = rec
   rec = {v = VERSION, state = 'queued', gen = old.gen, created = old.created, kept = old.kept,
          body = old.body, reviews = old.reviews}
-  if how == 'resume' then rec.attempts, rec.confirmed = old.attempts, old.confirmed end
+  if how == 'resume' then
+    rec.attempts, rec.confirmed = old.attempts, old.confirmed
+  else
+    forget_progress(old)
+  end
 elseif rec and how == 'step' and not rec.unsent then
   -- Sent twice by a step that ran twice. Under one generation, only one copy runs.
   return reply({verdict = 'send', gen = rec.gen, since = rec.since})
@@ -53,6 +63,7 @@ for _, step in ipairs(args.steps or {}) do
   if old and old.attempt == args.attempt and old.state == 'running' then
     -- The sender is being replaced by a workflow, whose last step takes over its id.
     old.unsent, old.gen, old.own = true, old.gen + 1, nil
+    forget_progress(old)
     classify(old, step)
     rename(old, step)
     save(old)
@@ -94,6 +105,7 @@ promote(rec.tag, rec.chain)
 
 local ending = how ~= 'seen' and (how == 'step' or not rec.plain) and refusal(rec)
 if ending and how == 'retry' then return reply({verdict = 'refuse', ending = ending}) end
+if how == 'retry' and not args.same then forget_progress(rec) end
 if ending and rec.state == 'queued' then
   decide(rec, ending)
   rec.undelivered = nil

@@ -87,8 +87,8 @@ local function unsent(step)
   return step
 end
 
--- The keys of a task's effects that are in doubt, at most 100.
-local function doubts_of(rec)
+-- The keys of a task's effects that are in doubt: about 100, unless `most` says otherwise.
+local function doubts_of(rec, most)
   if not rec.resumable then return nil end
   local key, found, cursor = PREFIX .. 'u:' .. rec.tag, {}, '0'
   repeat
@@ -102,7 +102,7 @@ local function doubts_of(rec)
         call('HDEL', key, page[2][i])  -- Another run of the job has settled it.
       end
     end
-  until cursor == '0' or #found >= 100
+  until cursor == '0' or #found >= (most or 100)
   return found[1] and found or nil
 end
 

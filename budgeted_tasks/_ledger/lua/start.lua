@@ -7,7 +7,7 @@ local gen = args.gen or (rec and rec.gen)
 
 local function run()
   return reply({verdict = 'run', gen = rec.ran, deadline = rec.deadline, own = rec.own,
-                kept = rec.kept, doubts = doubts_of(rec)})
+                kept = rec.kept, doubts = doubts_of(rec, math.huge)})
 end
 
 -- What recent runs say that this task needs. When nothing has been let through for a while, one
