@@ -145,7 +145,9 @@ def after_death(record: Record, stored: Ending | None) -> tuple[Ending, bool]:
     if doom.get("forced"):
         return Ending(**{name: doom[name] for name in Ending._fields if name in doom}), False
     task = f"{record['name']}[{record['id']}]"
-    resend = record.get("kept") == "whole" and ("resumable" in record or "parked" in record)
+    resend = record.get("kept") == "whole" and not record.keys().isdisjoint(
+        ("resumable", "parked", "survives")
+    )
     if not resend and not record.get("redelivers"):
         return Ending("unknown", f"The process that ran {task} on {record['worker']} died"), False
     if record.get("deaths", 0) + 1 < MAX_DEATHS:

@@ -114,6 +114,7 @@ class Lease(Hold):
             "needs": ms(task.budget_limits.needs) or None,
             "learns": task.budget_limits.learns or None,
             "redelivers": task.acks_late or None,
+            "survives": messages.retries_a_death(task, self.message) or None,
             "resumable": task.resumable or None,
             "note": ladder.SHORTCOMINGS.get(self.briefing.pool),
             "running": running or None,
@@ -203,6 +204,7 @@ class Lease(Hold):
             "report": report_of(run) if has_news or self._reported else None,
             "owner": owner,
             "settled": settled or None,
+            "unheard": (settled and not logs.listens(ending.state)) or None,
             "resend": ending.cause == "requeue" or None,
         }
         reply = ledger.run("finish", **args)

@@ -24,15 +24,21 @@ ending_observers: list[Callable[[Status], object]] = []
 _UNLOGGED = nullcontext()
 
 
+def _level(state: str) -> int:
+    # Never ERROR, which an error tracker that reads the log would count as a second event.
+    return logging.INFO if state in ("completed", "cancelled") else logging.WARNING
+
+
+def listens(state: str) -> bool:
+    return bool(ending_observers) or ending_log.isEnabledFor(_level(state))
+
+
 def observe(record: Record, *, error: BaseException | None = None) -> None:
     """Tell of an ending. `error` is its exception, if Celery's tracer has not seen that."""
-    # Never ERROR, which an error tracker that reads the log would count as a second event.
-    level = logging.INFO if record["state"] in ("completed", "cancelled") else logging.WARNING
-    logged = ending_log.isEnabledFor(level)
-    if not (logged or ending_observers or error):
+    if not (error or listens(record["state"])):
         return
-    status = status_of(record)
-    if logged:
+    status, level = status_of(record), _level(record["state"])
+    if ending_log.isEnabledFor(level):
         _log(ending_log, level, f"{status.name}[{status.id}]", _fields(status))
     try:
         if error and status.state != "failed":

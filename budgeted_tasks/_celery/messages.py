@@ -142,6 +142,13 @@ def has_waiters(message: Message) -> bool:
     return bool(message.get("chain") or message.get("chord") or message.get("callbacks"))
 
 
+def retries_a_death(task: Any, message: Message) -> bool:
+    """Celery 5.7's `retry_on_worker_lost`, which the ledger carries out for a budgeted task."""
+    if not getattr(task, "retry_on_worker_lost", False) or task.resumable:
+        return False
+    return task.max_retries is None or bool(message.get("retries", 0) < task.max_retries)
+
+
 def needs_arguments(task: Any, message: Message) -> bool:
     """Whether the task can be sent again, or something that is given its arguments may be called
     by a worker that has not got its message."""
@@ -150,7 +157,12 @@ def needs_arguments(task: Any, message: Message) -> bool:
         or message.get("errbacks")
         or (
             is_budgeted(task)
-            and (task.resumable or has_hook(task, "on_failure") or has_hook(task, "on_outcome"))
+            and (
+                task.resumable
+                or retries_a_death(task, message)
+                or has_hook(task, "on_failure")
+                or has_hook(task, "on_outcome")
+            )
         )
     )
 

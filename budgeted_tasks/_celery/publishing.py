@@ -158,9 +158,10 @@ class _Publication:
             self._undo = {"tag": tag_of(str(message["id"])), "gen": sent.gen, "origin": origin}
             self._undo["steps"] = [step["tag"] for step in steps] or None
         logger.warning(
-            "%s[%s] gets its record when it starts: the ledger's Redis is down",
+            "%s[%s] gets its record when it starts. %s",
             message["task"],
             message["id"],
+            binding.ledger.failure,
         )
         return True
 

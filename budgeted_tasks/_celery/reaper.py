@@ -83,8 +83,12 @@ def _release(
         return {"state": found.state}  # A worker that lacks the library has run it.
     if record["state"] == "queued":
         message = messages.recall(binding.app, binding.ledger, record)
+        countdown = None
+        if "survives" in record and "deaths" in record:
+            message["retries"] = message.get("retries", 0) + 1
+            countdown = getattr(binding.app.tasks.get(record["name"]), "default_retry_delay", None)
         # `expires` limits the wait for a first start, which is over.
-        publishing.send_again(binding, {**message, "expires": None}, "resend")
+        publishing.send_again(binding, {**message, "expires": None}, "resend", countdown=countdown)
         return {}
     if meta and meta["status"] == states.FAILURE and record["state"] == "failed":
         error = meta["result"]

@@ -1,8 +1,7 @@
 """A budgeted task's request in a worker's main process."""
 
+import itertools
 import logging
-import math
-import secrets
 import signal
 from functools import partial
 from typing import Any, ClassVar
@@ -23,6 +22,8 @@ from .lease import BRIEFING, Briefing
 from .watch import Watch
 
 logger = logging.getLogger("budgeted_tasks")
+
+_requests = itertools.count()
 
 
 def pool_name(pool: Any) -> str:
@@ -64,7 +65,7 @@ class BudgetedRequest(Request):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._attempt = secrets.token_urlsafe(9)
+        self._attempt = f"{self.binding.presence.id}{next(_requests):x}"
         self._serializer = serialization.registry.type_to_name.get(self.message.content_type)
         briefing = Briefing(
             self._attempt,
@@ -151,20 +152,14 @@ class BudgetedRequest(Request):
         lost = not ending and isinstance(error, WorkerLostError | Terminated | SystemExit)
         shutdown = private.was_cancelled(self) or worker_state.should_terminate is not None
         redelivers = lost and task.acks_late and bool(task.reject_on_worker_lost or shutdown)
-        retries = self.request_dict.get("retries", 0)
-        retry = (
-            lost
-            and getattr(task, "retry_on_worker_lost", False)
-            and retries < (math.inf if task.max_retries is None else task.max_retries)
-        )
         ending = ending or Ending("unknown", f"The process that ran {name} on {self.hostname} died")
-        self.binding.presence.insist(partial(self._report_death, ending, redelivers, retry))
+        self.binding.presence.insist(partial(self._report_death, ending, redelivers))
         if not redelivers:
             self.acknowledge()
         elif not shutdown:
             self.reject(requeue=True)
 
-    def _report_death(self, ending: Ending, redelivers: bool, retry: bool) -> None:
+    def _report_death(self, ending: Ending, redelivers: bool) -> None:
         ledger, message = self.binding.ledger, self._whole()
         raw = message.get(header.NAME)
         ids: Record = {
@@ -172,15 +167,6 @@ class BudgetedRequest(Request):
             "gen": raw.get("gen") if isinstance(raw, dict) else None,
         }
 
-        def park(**args: Any) -> None:
-            kept = messages.keep(
-                self.app, message, self._serializer or self.task.serializer, whole=True
-            )
-            ledger.run("park", kept, **ids, **args)
-
-        if retry:
-            message["retries"] = message.get("retries", 0) + 1
-            park()
         reply = ledger.run(
             "doom",
             **ids,
@@ -189,4 +175,8 @@ class BudgetedRequest(Request):
             redelivers=redelivers or None,
         )
         if reply["verdict"] == "unstarted":
-            park(death=True)  # The body never ran, and the broker has let go of the message.
+            # The body never ran, and the broker has let go of the message.
+            serializer = self._serializer or self.task.serializer
+            ledger.run(
+                "park", messages.keep(self.app, message, serializer, whole=True), **ids, death=True
+            )

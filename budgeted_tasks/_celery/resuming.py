@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from typing import Any
 
 from celery import Celery, current_app
 from celery.result import AsyncResult
@@ -13,13 +14,23 @@ from .._resuming.journal import Journal
 from .._scopes import clock, values
 from .._scopes.lineage import TAG_LENGTH, Lineage, tag_of
 from .._scopes.values import Duration
-from . import cancelling, header, messages, private, publishing, workflow
+from . import cancelling, header, messages, private, publishing, sender, workflow
 from .binding import Binding, binding_of, installed
 from .calls import clean_id, polls, read, status
 from .settling import release_early
 
 #: How long `resume` waits for a worker to settle the ending.
 _SETTLE = 15.0
+
+
+class _InPlainTask(Journal):
+    def effect(self, op: str, effect: str, scoped: bool, **args: Any) -> Record:
+        if not scoped:
+            raise RuntimeError(
+                "effect() would be repeated by a retry of this plain task. Give the task "
+                "base=budgeted_tasks.BudgetedTask and resumable=True, or the effect a scope"
+            )
+        return super().effect(op, effect, scoped, **args)
 
 
 def _journal_outside_tasks(call: str) -> Journal:
@@ -29,7 +40,8 @@ def _journal_outside_tasks(call: str) -> Journal:
             f"{call}() was called in a thread that does not know its task, so nothing would be "
             "recorded. Start the thread with contextvars.copy_context().run"
         )
-    return Journal(str(uuid.uuid4()), lambda: binding_of(None).ledger)
+    kind = Journal if sender.request_here() is None else _InPlainTask
+    return kind(str(uuid.uuid4()), lambda: binding_of(None).ledger)
 
 
 lookup.journal_outside_tasks = _journal_outside_tasks

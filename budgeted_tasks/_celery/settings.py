@@ -13,6 +13,11 @@ from .._ledger.ledger import TIMEOUT
 from .._scopes import values
 from .._scopes.scope import DEFAULT_GRACE
 
+NAMES = tuple(
+    f"budget_{name}"
+    for name in ("redis_url", "key_prefix", "grace", "lease", "retention", "on_outage")
+)
+
 _SCHEMES = ("redis", "rediss", "sentinel", "redis+socket")
 _CLIENT_SETTINGS = ("host", "port", "db", "username", "password", "backend_credential_provider")
 
@@ -80,8 +85,8 @@ def find_server(app: Celery) -> Server | None:
     own = str(conf.get("budget_redis_url") or "").strip()
     if own and _scheme(own) not in _SCHEMES:
         raise ImproperlyConfigured(
-            "budget_redis_url must name one Redis server (a Redis Cluster will not do), such as "
-            f"'redis://localhost:6379/1'; got the scheme {_scheme(own)!r}"
+            "budget_redis_url must start with redis://, rediss://, sentinel:// or redis+socket://, "
+            "as in 'redis://localhost:6379/1'. A Redis Cluster will not do"
         )
     if own:
         alike = [found[1:3] for found in candidates if _scheme(found[0]) == _scheme(own)]

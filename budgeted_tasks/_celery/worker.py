@@ -1,6 +1,8 @@
 """What a worker does as it starts and stops: checks, the reaper, and draining."""
 
+import difflib
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,8 +26,8 @@ from . import (
 from .binding import NOT_INSTALLED, Binding, binding_of, installed
 from .reaper import Reaper
 from .request import sends_events
-from .settings import NO_REDIS
-from .task import OPTIONS
+from .settings import NAMES, NO_REDIS
+from .task import OPTIONS, BudgetedTask
 from .watch import Watch
 
 logger = logging.getLogger("budgeted_tasks")
@@ -40,6 +42,14 @@ def _check(sender: Any, **_signal: object) -> None:
         raise SystemExit(f"Error: {error}") from None  # A signal would only log an `Exception`.
 
 
+def _doubt(subject: str, name: str, known: Sequence[str], of_calls: Sequence[str] = ()) -> None:
+    """Celery takes any name, and a misspelt limit is no limit. It may be the user's own, though."""
+    if name in of_calls:
+        logger.warning("%s %s, which counts only in apply_async or a budget block", subject, name)
+    elif name not in known and (close := difflib.get_close_matches(name, known, 1, 0.8)):
+        logger.warning("%s %s, which budgeted_tasks ignores. Is it %s?", subject, name, close[0])
+
+
 def check(app: Any) -> None:
     binding = installed(app)
     for task in app.tasks.values():
@@ -51,8 +61,14 @@ def check(app: Any) -> None:
                 f"{task.name} has the option {given[0]}=, which does nothing on a plain task. "
                 "Add base=budgeted_tasks.BudgetedTask, or call install(app, all_tasks=True)"
             )
+        for name in private.decorator_options(task) if messages.is_budgeted(task) else ():
+            if not hasattr(BudgetedTask, name):
+                _doubt(f"{task.name} has the option", name, OPTIONS, ("deadline", "labels"))
     if binding is None:
         return
+    for name in (str(key).lower() for key in app.conf):
+        if "budget_" in name:
+            _doubt("The app has the setting", name[name.index("budget_") :], NAMES)
     if app.conf.task_protocol == 1:
         raise ImproperlyConfigured("budgeted_tasks needs message headers: set task_protocol = 2")
     try:

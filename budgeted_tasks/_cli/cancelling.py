@@ -60,7 +60,10 @@ def _line(
     id: str, before: Status | None, after: Status | None, wait: float | None, force: bool
 ) -> Text:
     if after is None:
-        return output.text(f"{id} has no record. The cancel is stored, in case it is sent later")
+        return output.text(
+            f"{id} has no record. The cancel is stored, in case it is sent later. "
+            "A plain task needs `celery control revoke`"
+        )
     title = output.text(f"{after.name}[{id}] " if after.name else f"{id} ")
     state = output.state(after.state)
     tasks = f" ({words.counts(after.tasks)})" if after.tasks else ""

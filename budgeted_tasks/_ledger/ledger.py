@@ -65,8 +65,8 @@ class Ledger:
         self._timed_out_at = -math.inf
         #: The host's own clocks' difference when Redis last told the time. A suspend changes it.
         self._clock_checked = math.inf
-        #: When a call last failed.
-        self.failed_at = -math.inf
+        #: When a call last failed, and why.
+        self.failed_at, self.failure = -math.inf, ""
 
     def run(self, script: str, kept: Kept | None = None, /, **args: Any) -> Record:
         """Run `lua/<script>.lua`, whose header says what it takes and gives."""
@@ -96,7 +96,8 @@ class Ledger:
             self.failed_at = clock.now()
             if isinstance(error, redis.TimeoutError):
                 self._timed_out_at = clock.now()
-            raise LedgerUnavailable(f"The ledger's Redis is unavailable: {error}") from error
+            self.failure = f"The ledger's Redis is unavailable: {error}"
+            raise LedgerUnavailable(self.failure) from error
         self._timed_out_at = -math.inf
         return answer
 

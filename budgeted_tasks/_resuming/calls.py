@@ -74,7 +74,7 @@ def _iterate(
         saved_within, _, cursor = (journal.read(field) or "").partition(" ")
         cursor = cursor if saved_within == within else ""
         last = encoding.loads(cursor) if cursor else None
-        earlier, count = cursor, 0
+        resumed_at, earlier, count = last, cursor, 0
         items = iter(source(last))
         while taken := list(itertools.islice(items, batch or 1)):
             keys = [key(item) for item in taken]
@@ -82,6 +82,10 @@ def _iterate(
                 # After that cursor, a retry would never see this item.
                 journal.write(field, f"{within} {earlier}", -count)
             _check_keys(name, last, keys)
+            if resumed_at is not None and resumed_at in keys:
+                raise ValueError(
+                    f"Loop {name!r} is repeating items: source(after) must start past `after`"
+                )
             # Encoded first: an item whose key cannot be saved must not be worked on.
             earlier, cursor = cursor, encoding.dumps(keys[-1], f"A key in loop {name!r}")
             last, count, loops[name] = keys[-1], len(taken), (thread, cursor)

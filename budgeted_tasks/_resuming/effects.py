@@ -1,6 +1,7 @@
 """`effect`: work that must not be repeated."""
 
 import enum
+import inspect
 import secrets
 import uuid
 from collections.abc import Callable, Iterable
@@ -54,12 +55,23 @@ def effect(
     task ids, and a call waits for another run that is at the same effect.
     """
     rejections = tuple(rejected) if isinstance(rejected, Iterable) else (rejected,)
-    if not callable(do) or not (verify is None or callable(verify)):
+    if not _takes_token(do) or not (verify is None or _takes_token(verify)):
         raise TypeError("do and verify must be functions that take the idempotency token")
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in rejections):
         raise TypeError(f"rejected must hold exception classes; got {rejected!r}")
     scope = None if scope is None else values.text(scope, "scope")
     return _Effect(journal_for("effect"), key_text(key), scope, do, verify, rejections).result()
+
+
+def _takes_token(function: Any) -> bool:
+    """Found out by calling it, a wrong signature would leave the effect in doubt."""
+    try:
+        inspect.signature(function).bind("token")
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    return True
 
 
 def key_text(key: object, most: int = MAX_KEY) -> str:

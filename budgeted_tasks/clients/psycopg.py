@@ -45,7 +45,7 @@ def bounded(connection: C) -> Iterator[C]:
     """
     if not isinstance(connection, psycopg.Connection):
         raise TypeError(
-            f"bounded takes a psycopg.Connection; got {type(connection).__name__}. For a pool, use "
+            f"bounded takes a psycopg.Connection; got {type(connection)}. For a pool, use "
             "connect(pool); for an AsyncConnection, budgeted_tasks.clients.asyncio.run"
         )
     safe_point()

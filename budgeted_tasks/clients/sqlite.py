@@ -31,7 +31,7 @@ def bounded(connection: C) -> Iterator[C]:
     the stage whose limit should apply. It replaces the connection's trace callback.
     """
     if not isinstance(connection, sqlite3.Connection):
-        raise TypeError(f"bounded takes a sqlite3.Connection; got {type(connection).__name__}")
+        raise TypeError(f"bounded takes a sqlite3.Connection; got {type(connection)}")
     safe_point()
     with cover(connection):
         yield connection

@@ -221,6 +221,7 @@ BEHAVIOURS = {
     "nap": lambda task, seconds: time.sleep(seconds) or "done",
     "safe_point": lambda task: bt.safe_point(),
     "replace": lambda task, new: task.replace(signature(new)),
+    "charge": lambda task: bt.effect("charge", note),
     "ignore": raises(Ignore),
     "reject": raises(Reject),
     "exit": raises(SystemExit),

@@ -7,6 +7,7 @@ from celery import Celery
 from celery.exceptions import ImproperlyConfigured
 
 import budgeted_tasks as bt
+from budgeted_tasks._celery import worker
 from tests.celery.tasks import job
 from tests.harness import Process, Redis, free_port
 
@@ -141,3 +142,15 @@ def test_a_bad_header_fails_that_task_alone(stack, raw, message):
     assert any(message in worker.logs() for worker in stack.workers)
     assert stack.events(id) == []
     assert job.delay().get(timeout=30) == "done"
+
+
+def test_a_worker_warns_of_misspelt_and_misplaced_options(caplog):
+    app = Celery(
+        set_as_current=False, budget_redis_url=f"redis://127.0.0.1:{free_port()}", budget_graec=1
+    )
+    bt.install(app)
+    app.task(base=bt.BudgetedTask, shared=False, budgte=1, deadline=2, my_own=3)(free_port)
+    worker.check(app)
+    for hint in ("Is it budget?", "Is it budget_grace?", "deadline, which counts only"):
+        assert hint in caplog.text
+    assert "my_own" not in caplog.text

@@ -20,6 +20,7 @@ from tests.celery.tasks import (
     job,
     lock_is_free,
     own_request,
+    plain,
     relentless,
     slow_hook,
 )
@@ -177,3 +178,8 @@ def test_a_worker_embedded_in_a_test_works_and_leaves_no_reaper(new_stack):
         stack.reaches(result, "cancelled")
     assert stack.events(result) == []
     assert "budget_reap" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_an_effect_that_a_plain_tasks_retry_would_repeat_is_refused(stack):
+    with pytest.raises(RuntimeError, match="resumable=True"):
+        plain.delay("charge").get(timeout=30)

@@ -387,7 +387,7 @@ def test_a_cancel_ends_a_wait_for_the_pool_and_the_pool_loses_nothing(database):
 
 
 def test_other_objects_are_refused():
-    with pytest.raises(TypeError, match=r"psycopg\.Connection; got str"), bounded("dbname=x"):
+    with pytest.raises(TypeError, match=r"psycopg\.Connection; got .*str"), bounded("dbname=x"):
         pass
     with pytest.raises(TypeError, match="connection string or a ConnectionPool"), connect(5):
         pass

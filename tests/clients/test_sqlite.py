@@ -149,5 +149,5 @@ def test_outside_a_budget_the_connection_is_untouched(connection):
 
 
 def test_other_objects_are_refused(connection):
-    with pytest.raises(TypeError, match="got Cursor"), bounded(connection.cursor()):
+    with pytest.raises(TypeError, match=r"got .*Cursor"), bounded(connection.cursor()):
         pass

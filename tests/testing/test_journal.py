@@ -50,3 +50,22 @@ def test_doubts_beyond_those_that_a_status_lists_still_need_review(budget_kit):
     budget_kit.run()
     status = bt.status(result.id)
     assert (status.state, len(status.uncertain)) == ("needs_review", 150 - len(world["listed"]))
+
+
+@task(resumable=True)
+def forgetful():
+    for _ in bt.iterate("rows", lambda after: range(1, 11), key=int):
+        pass
+
+
+def test_a_source_that_ignores_its_cursor_is_found_out(budget_kit):
+    id = forgetful.delay().id
+    budget_kit.run(cancel_at=6)
+    bt.resume(id)
+    budget_kit.run()
+    assert bt.status(id).error == "ValueError"
+
+
+def test_a_do_that_takes_no_token_is_refused_before_any_intent():
+    with pytest.raises(TypeError, match="idempotency token"):
+        bt.effect("key", lambda: 1)

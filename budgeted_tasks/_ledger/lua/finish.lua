@@ -1,6 +1,7 @@
 -- End an attempt: decide the task's ending, or queue it again.
 -- args: tag, attempt, ending (state "queued" for no ending), report, owner (who will settle; none
 --       leaves it to a reaper), settled (nothing is left to settle), resend, death,
+--       unheard (nobody wants the record of a settled ending),
 --       unused (the attempt never ran, and may never have been admitted).
 -- Reply: verdict ("done", "lost" or "missing") and the record.
 local rec, ending = load(args.tag), args.ending
@@ -64,4 +65,4 @@ else
 end
 save(rec)
 rec.doubts = doubts_of(rec)
-return reply({verdict = 'done', record = rec})
+return reply({verdict = 'done', record = (rec.lease or not args.unheard) and rec or nil})

@@ -1,6 +1,7 @@
 -- Start an attempt, unless something forbids it.
 -- args: tag, gen, reopens, attempt, owner, worker, budget, needs, learns, redelivers, resumable,
---       note, running (the attempt is under way already, so nothing can refuse it).
+--       survives (a death is retried), note,
+--       running (the attempt is under way already, so nothing can refuse it).
 -- Reply: verdict ("run", "refuse", "busy", "drop" or "missing"), and what a run needs.
 local rec = load(args.tag)
 local gen = args.gen or (rec and rec.gen)
@@ -55,6 +56,7 @@ end
 rec.state, rec.attempt, rec.ran, rec.worker = 'running', args.attempt, gen, args.worker
 rec.queued, rec.started, rec.began = rec.queued or gen, rec.started or now, args.learns and now
 rec.attempts, rec.redelivers, rec.note = (rec.attempts or 0) + 1, args.redelivers, args.note
+rec.survives = args.survives
 rec.resend, rec.parked, rec.doom, rec.drain, rec.expires, rec.called = nil, nil, nil, nil, nil, nil
 hold(rec, args.owner)
 save(rec)
