@@ -69,7 +69,7 @@ def call(
             id, args, kwargs = request.id, request.args, request.kwargs
             if revoked:
                 signals.task_revoked.send(sender=task, request=request, **_revoked(record))
-            else:
+            elif messages.has_hook(task, "on_failure") or signals.task_failure.has_listeners(task):
                 info = info_of(error)
                 guarded(task.on_failure, error, id, args, kwargs, info)
                 signals.task_failure.send(

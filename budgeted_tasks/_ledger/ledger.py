@@ -17,7 +17,7 @@ from .calling import Caller
 Record = dict[str, Any]
 
 #: How many records one script may touch, so that no call keeps Redis busy for long.
-BATCH = 50
+BATCH = 32
 #: How long a call may take before the ledger counts as down.
 TIMEOUT = 2.0
 

@@ -31,12 +31,10 @@ end
 
 local function visit(rec)
   local ending = not rec.lease and refusal(rec)
-  if ending then
-    decide(rec, ending)
-    save(rec)
-  end
+  if ending then decide(rec, ending) end
   if not rec.lease then return end
   if now < rec.lease + OTHERS_FIRST and not knows(rec) then
+    if ending then save(rec) end
     later(rec, 100)
   elseif not rec.owner then
     take(rec)
