@@ -50,6 +50,7 @@ class BudgetedRequest(Request):
     pool: ClassVar[Any]
     pool_kind: ClassVar[str]
     _watch: Watch | None = None
+    _killed_for: Ending | None = None
     _over = _died = False
 
     def __init_subclass__(cls) -> None:
@@ -112,8 +113,10 @@ class BudgetedRequest(Request):
 
     def _end_watch(self) -> None:
         self._over = True
-        if self._watch is not None:
-            self._watch.close()
+        watch, self._watch = self._watch, None  # A cycle would leave each message to the collector.
+        if watch is not None:
+            watch.close()
+            self._killed_for = watch.ending
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if soft:
@@ -144,7 +147,7 @@ class BudgetedRequest(Request):
         self._died = True
         worker_state.task_ready(self)
         task, name = self.task, f"{self.name}[{self.id}]"
-        ending = self._watch and self._watch.ending
+        ending = self._killed_for
         if isinstance(error, TimeLimitExceeded):
             ending = ladder.own_hard_limit(name, error.args[0])
         if not ending:
