@@ -1,4 +1,5 @@
 import contextlib
+import signal
 
 import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker
@@ -6,6 +7,9 @@ from pytest_celery import CeleryTestBackend, CeleryTestBroker
 from tests.harness import Stack, service_url
 
 TASKS = "tests.celery.tasks"
+
+# Started in the background, we ignore Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import celery
 from celery import Celery
 from celery._state import _task_stack, get_current_worker_task
 from celery.app.trace import _install_stack_protection
@@ -65,15 +67,31 @@ def for_each_backend(app: Celery, adapt: Callable[[Any], None]) -> None:
     app._get_backend = adapted
 
 
-def free_chord(backend: Any, group: str | None) -> None:
-    """On Redis, Celery 5.7 lets the last member claim the sending of the body. If its process has
-    died with the claim, nobody else would send it. A live one is done in a moment."""
-    if isinstance(backend, RedisBackend):
-        key = backend.get_key_for_group(group, ".c")
-        if (claim := backend.get(key)) not in (None, b"done", "done"):
+def ready_chord(backend: Any, group: str | None, position: int | None) -> bool:
+    """Prepare a chord to hear of a member whose process has died, perhaps after telling it.
+    Returns whether to tell it. A live member that is sending the body is done in a moment."""
+    if not isinstance(backend, RedisBackend):
+        return True
+    client, key = backend.client, partial(backend.get_key_for_group, group)
+    if celery.VERSION >= (5, 7):
+        # The last member claims the sending of the body, and may have died with the claim.
+        if (claim := client.get(key(".c"))) not in (None, b"done", "done"):
             time.sleep(1)
-            if backend.get(key) == claim:
-                backend.delete(key)
+            if client.get(key(".c")) == claim:
+                client.delete(key(".c"))
+        return True
+    # With no claim, a member that is told twice can send the body beside the last, with no results.
+    if (
+        position is None
+        or not backend._chord_zset
+        or not client.zcount(key(".j"), position, position)
+    ):
+        return True
+    size = sum(int(client.get(key(part)) or 0) for part in (".s", ".t"))
+    if client.zcard(key(".j")) != size:
+        return False
+    time.sleep(1)
+    return bool(client.exists(key(".j")))
 
 
 def drop_buffered(backend: Any, ids: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Tells the ledger of a send: the task, and on a workflow's first send all that waits on it."""
 
+import secrets
 import time
 from contextlib import suppress
 from itertools import chain, islice, pairwise
@@ -51,6 +52,8 @@ def record_send(
     first = how != "step" and not args.get("same") and messages.has_waiters(message)
     origin, steps, aliases = waiters(binding, message, sent) if first else (task["tag"], [], {})
     args.update(how=how, task=task, origin=origin, again=sent.again or None)
+    if how == "resume":
+        args["resumer"] = secrets.token_urlsafe(6)
     kept = messages.keep(app, message, serializer)
     reopened: list[str] = []
     for batch in batches(steps[:-BATCH]):

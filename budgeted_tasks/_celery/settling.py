@@ -203,9 +203,9 @@ class Settlement:
         }
         # If this sends the body, that inherits from the member as it would in the member's process.
         with hooks.standing_in(self.binding.app, member) as request, patience.settling():
-            if "dead" in self.record or "deaths" in self.record:
-                private.free_chord(self.backend, end.group)
-            self.backend.on_chord_part_return(request, state, result)
+            died = "dead" in self.record or "deaths" in self.record
+            if not died or private.ready_chord(self.backend, end.group, end.position):
+                self.backend.on_chord_part_return(request, state, result)
 
     def finish(self, *, events: str | None, traced: bool = False, ran: bool = False) -> None:
         """All that follows `release`. `traced`: Celery's tracer has called the failure hooks."""

@@ -62,7 +62,7 @@ def check(app: Any) -> None:
                 "Add base=budgeted_tasks.BudgetedTask, or call install(app, all_tasks=True)"
             )
         for name in private.decorator_options(task) if messages.is_budgeted(task) else ():
-            if not hasattr(BudgetedTask, name):
+            if name not in dir(BudgetedTask):  # Reading its `app` would bind the class.
                 _doubt(f"{task.name} has the option", name, OPTIONS, ("deadline", "labels"))
     if binding is None:
         return

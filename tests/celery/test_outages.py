@@ -167,7 +167,7 @@ def test_sentinel_that_is_set_up_for_celery_alone_is_reused_and_survives_a_failo
         stack.saw(result, "holding")
     wait_until(lambda: len(replica.client.zrange("budget:i:state:running", 0, -1)) == 2)
     master.kill()
-    wait_until(lambda: replica.client.info("replication")["role"] == "master")
+    wait_until(lambda: "MASTER MODE enabled" in replica.logs())
     assert recovered(cancelled).state == "running"
     assert bt.cancel(cancelled.id, wait=30).state == "cancelled"
     stack.reaches(

@@ -150,7 +150,9 @@ def test_a_worker_warns_of_misspelt_and_misplaced_options(caplog):
     )
     bt.install(app)
     app.task(base=bt.BudgetedTask, shared=False, budgte=1, deadline=2, my_own=3)(free_port)
+    caplog.set_level("WARNING", "budgeted_tasks")
     worker.check(app)
+    assert "_app" not in vars(bt.BudgetedTask)
     for hint in ("Is it budget?", "Is it budget_grace?", "deadline, which counts only"):
         assert hint in caplog.text
     assert "my_own" not in caplog.text

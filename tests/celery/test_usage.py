@@ -165,14 +165,15 @@ def test_a_sender_that_was_suspended_keeps_its_budget(stack, monkeypatch):
     assert job.apply_async(budget=60).get(timeout=30) == "done"
 
 
-def test_a_uuid_object_works_as_an_id(stack):
+def test_a_uuid_object_works_as_an_id(new_stack):
+    stack = new_stack(kind="redis")  # AMQP headers cannot hold one.
     id = uuid.uuid4()
     job.apply_async(task_id=id, ignore_result=True, queue=stack.idle_queue)
     assert bt.cancel(id).state == "cancelled"
 
 
 def test_a_worker_embedded_in_a_test_works_and_leaves_no_reaper(new_stack):
-    stack = new_stack()
+    stack = new_stack(kind="redis", worker_hijack_root_logger=False)
     with start_worker(stack.app, perform_ping_check=False):
         result = (job.si("cut_chain") | job.si()).delay()
         stack.reaches(result, "cancelled")

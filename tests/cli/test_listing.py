@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from datetime import datetime
 
 import pytest
@@ -59,7 +60,8 @@ def test_a_list_that_was_cut_says_so_outside_the_pipe(cli, queued, only_mine):
 
 
 def test_a_name_without_its_module_gets_a_hint(cli):
-    assert "--name shop.import_orders?" in cli("ls", "--name", "Import_Orders").stderr
+    # Other tests' shared tasks may have given the app a second one of that name.
+    assert re.search(r"--name \S+\.import_orders\?", cli("ls", "--name", "Import_Orders").stderr)
 
 
 @pytest.mark.parametrize(

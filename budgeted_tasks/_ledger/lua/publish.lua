@@ -3,6 +3,7 @@
 --       again (it has run before), bare (no header came), reopens, steps, origin (names their
 --       workflow), aliases (group to chain), more (only steps, for now), replaces (the
 --       workflow takes its sender's place, so what waits on that is not sent anew). ARGV 6, 7: the message.
+--       resumer (tells two resumes in one millisecond apart).
 -- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
 --      "resend" by the holder of a requeued task; "resume"; "seen" a message that has no record.
 -- Reply: verdict ("send", "refuse", "drop", or "unsettled" to a patient caller);
@@ -19,7 +20,8 @@ local function forget_progress(of)
   of.confirmed = nil
 end
 
-if rec and rec.gen == task.gen then  -- This very call, repeated after a lost reply.
+if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer) then
+  -- This very call, repeated after a lost reply.
   return reply({verdict = final(rec) and 'drop' or 'send', gen = rec.gen, since = rec.since})
 elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
   return reply({verdict = 'drop'})
@@ -31,7 +33,7 @@ elseif rec and final(rec) then
   rec = {v = VERSION, state = 'queued', gen = old.gen, created = old.created, kept = old.kept,
          body = old.body, reviews = old.reviews}
   if how == 'resume' then
-    rec.attempts, rec.confirmed = old.attempts, old.confirmed
+    rec.attempts, rec.confirmed, rec.resumer = old.attempts, old.confirmed, args.resumer
   else
     forget_progress(old)
   end
