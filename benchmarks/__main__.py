@@ -22,13 +22,13 @@ from pathlib import Path
 from .footprint import cost, growth, memory, soak
 from .harness import CHILDREN, Plan
 from .stopping import cancel, clients, deadline, deaths, expiry, group, safe_point
-from .throughput import chains, chords, empty, overload, plain, short, sweep
+from .throughput import chains, chords, empty, floor, overload, plain, short, sweep
 
 ROWS = {
     row.__name__: row
     for row in (
         *(safe_point, cancel, deadline, clients),
-        *(empty, short, chains, chords, plain, overload, sweep),
+        *(empty, short, floor, chains, chords, plain, overload, sweep),
         *(group, expiry, memory, deaths, growth, soak, cost),
     )
 }

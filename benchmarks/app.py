@@ -1,17 +1,39 @@
-"""The Celery app of each side. The same tasks run on all three, with default settings.
+"""The Celery app of each side. The same tasks run on all of them, with default settings.
 
 "stock" never imports the library, "plain" calls `install` and no more, and "ours" also gives each
-task `base=BudgetedTask, budget="10m"`.
+task `base=BudgetedTask, budget="10m"`. "floor" is "stock" with three empty round trips for a task.
 """
 
 import sys
 import time
 import timeit
+from functools import cached_property
 
-from celery import Celery, signals
+from celery import Celery, Task, signals
 from celery.contrib.abortable import AbortableTask
 
 from . import work
+
+
+WITH_LIBRARY = ("plain", "ours")
+
+
+class FloorTask(Task):
+    """The least that any record of a task's send, start and end can cost: a PING at each."""
+
+    @cached_property
+    def _connection(self):
+        return work.client.connection_pool.get_connection()
+
+    def _ping(self, *_):
+        self._connection.send_packed_command([b"PING\r\n"], check_health=False)
+        self._connection.read_response()
+
+    before_start = after_return = _ping
+
+    def apply_async(self, *args, **options):
+        self._ping()
+        return super().apply_async(*args, **options)
 
 
 def library_imported():
@@ -22,8 +44,8 @@ def make_app(side, url, settings):
     app = Celery("benchmarks", broker=url, backend=url)
     app.conf.update(settings)
     work.connect(url)
-    options = {}
-    if side != "stock":
+    options = {"base": FloorTask} if side == "floor" else {}
+    if side in WITH_LIBRARY:
         import budgeted_tasks as bt
 
         bt.install(app)
@@ -31,7 +53,7 @@ def make_app(side, url, settings):
             options = {"base": bt.BudgetedTask, "budget": "10m"}
 
     def add(run, name=None, **more):
-        app.task(run, name=name or run.__name__, shared=False, **options, **more)
+        app.task(run, name=name or run.__name__, shared=False, **options | more)
 
     for run in (library_imported, job, block):
         add(run)
@@ -88,7 +110,7 @@ def serve(side, url, settings):
 
     @signals.worker_ready.connect(weak=False)
     def ready(**_):
-        assert library_imported() == (side != "stock")
+        assert library_imported() == (side in WITH_LIBRARY)
         print(work.READY, file=sys.__stdout__, flush=True)
 
     app = make_app(side, url, settings)

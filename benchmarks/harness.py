@@ -16,6 +16,7 @@ import redis
 from tests.harness import Process, Redis
 
 from . import sender, work
+from .app import WITH_LIBRARY
 
 CHILDREN = 2
 STOCK = "stock Celery"
@@ -51,7 +52,7 @@ class Rig:
             if isinstance(error, Exception):
                 error.add_note(f"--- {self.side} worker\n{self.workers[-1].logs()[-2000:]}")
             elif error is None and self.side not in sender.PEERS:
-                assert self.call(sender.imports) == {self.side != "stock"}, "Mixed-up sides"
+                assert self.call(sender.imports) == {self.side in WITH_LIBRARY}, "Mixed-up sides"
 
     def add_worker(self):
         module = "peers" if self.side in sender.PEERS else "app"

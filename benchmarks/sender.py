@@ -12,7 +12,7 @@ from celery.contrib.abortable import AbortableAsyncResult
 from celery.exceptions import TimeoutError
 
 from . import work
-from .app import library_imported, make_app
+from .app import WITH_LIBRARY, library_imported, make_app
 
 PEERS = ("dramatiq-abort", "RQ")
 #: No worker reads this queue.
@@ -35,7 +35,7 @@ def connect(name, url, settings):
         peer = make_peer(side, url)
         return
     app = make_app(side, url, settings)
-    if side != "stock":
+    if side in WITH_LIBRARY:
         import budgeted_tasks as bt
 
 

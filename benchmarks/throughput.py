@@ -45,6 +45,13 @@ def short(plan):
     yield from _compare(plan, "10 ms tasks", target, sender.tasks, count, seconds=0.01)
 
 
+def floor(plan):
+    """What is left of stock Celery's rate after three round trips that do nothing."""
+    compare = partial(_compare, plan, target=None, workload=sender.tasks, side="floor")
+    yield from compare("Three PINGs for each empty task", count=plan.size(2000, 50))
+    yield from compare("Three PINGs for each 10 ms task", count=plan.size(300, 100), seconds=0.01)
+
+
 def chains(plan):
     """Chains of ten 10 ms tasks, and of ten empty ones."""
     compare = partial(_compare, plan, workload=sender.chains, tasks_each=10)
