@@ -14,7 +14,6 @@ from celery.contrib.abortable import AbortableTask
 
 from . import work
 
-
 WITH_LIBRARY = ("plain", "ours")
 
 

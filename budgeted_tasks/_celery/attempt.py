@@ -22,7 +22,7 @@ from .binding import Binding
 from .endings import Ending
 from .header import Header
 from .lease import Briefing, Lease
-from .settling import NO_FALLBACK, Settlement, stored
+from .settling import NO_FALLBACK, Settlement, stored_ending
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -267,10 +267,7 @@ class Attempt:
         return not comes_back and self._root.own == math.inf
 
     def _stored(self) -> Ending | None:
-        try:
-            return endings.in_backend(stored(self.binding, self.task.name, self.id))
-        except Exception:
-            return None
+        return stored_ending(self.binding, self.task.name, self.id)
 
     def _settle(self, record: Record, error: BaseException | None = None) -> None:
         self.lease.attempt, self.lease.renewed = None, clock.now()

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from celery import Celery
-from celery.exceptions import SoftTimeLimitExceeded
 
 from .._ledger.ledger import Record
 from .._ledger.status import LIVE, STATES, Status, status_of, status_of_scope
@@ -17,7 +16,7 @@ from .._scopes.lineage import tag_of
 from .._scopes.values import Duration
 from . import cancelling, endings
 from .binding import Binding, binding_of
-from .settling import stored
+from .settling import stored_ending
 
 #: How long `status` gives a record and the result backend to agree. One is written just after
 #: the other, and a caller who has seen either expects to find both.
@@ -48,15 +47,6 @@ def polls(seconds: float) -> Iterator[None]:
         yield
 
 
-def _in_backend(binding: Binding, record: Record) -> endings.Ending | None:
-    try:
-        return endings.in_backend(stored(binding, record["name"], record["id"]))
-    except SoftTimeLimitExceeded:
-        raise
-    except Exception:
-        return None  # The status must work when the result backend does not.
-
-
 def _shown(record: Record, found: endings.Ending | None) -> Status:
     """A record's status, with the ending that a reaper would give it where none has yet."""
     status = status_of(record)
@@ -81,7 +71,7 @@ def status(id: str, *, app: Celery | None = None) -> Status | None:
         live = record["state"] in LIVE
         if not live and not record.get("unsettled"):
             return status_of(record)
-        found = _in_backend(binding, record)
+        found = stored_ending(binding, record["name"], record["id"])
         agree = (found is None) == live or record.get("quiet") or record["state"] == "completed"
         if not record.get("abandoned") and (agree or time.monotonic() > began + _CATCH_UP):
             break
@@ -172,7 +162,8 @@ def _scan(binding: Binding, indexes: list[str]) -> Iterator[Record]:
 
 
 def _listed(binding: Binding, record: Record) -> Status:
-    return _shown(record, _in_backend(binding, record) if record.get("abandoned") else None)
+    found = stored_ending(binding, record["name"], record["id"]) if "abandoned" in record else None
+    return _shown(record, found)
 
 
 def state_named(text: str) -> str:

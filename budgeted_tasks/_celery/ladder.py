@@ -43,6 +43,9 @@ _GUARDED = (
 )
 #: How often a safe point yields on gevent, so that a busy task hears cancels and keeps its lease.
 _TURN = 0.02
+#: How long a computing body may keep the GIL from the thread that hears a cancel or sends the soft
+#: limit. That thread needs it two or three times, and Python's default is 5 ms.
+_SWITCH = 0.001
 
 #: Kills a pool's process only while a body runs in it, even one that holds the GIL: the kernel
 #: decides, by whether the process ignores it.
@@ -75,6 +78,7 @@ class InProcess:
             if _climbing is None:  # Not at the process's start: billiard resets handlers after it.
                 signal.signal(SIG_SOFT_TIMEOUT, _on_soft_signal)
                 signal.signal(KILL_BODY, signal.SIG_IGN)
+                sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH))
             _climbing, self._thread = self, threading.get_ident()
 
     def open(self, root: Scope, soft: float | None, hard: float | None) -> None:

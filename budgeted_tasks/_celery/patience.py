@@ -47,19 +47,22 @@ def adapt_backend(binding: Binding, backend: Any) -> None:
         client.pipeline = partial(_pipeline, binding, client.pipeline)
 
 
-def _pipeline(binding: Binding, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    pipeline = make(*args, **kwargs)
+class _Pipeline(redis.client.Pipeline):
+    binding: Binding
 
-    def execute(*args: Any, **kwargs: Any) -> Any:
-        commands = list(pipeline.command_stack)
+    def execute(self, raise_on_error: bool = True) -> Any:
+        commands, execute = self.command_stack, super().execute
 
         def once() -> Any:
-            pipeline.command_stack = list(commands)  # A failure empties it.
-            return type(pipeline).execute(pipeline, *args, **kwargs)
+            self.command_stack = list(commands)  # A failure empties it.
+            return execute(raise_on_error)
 
-        return once() if pipeline.watching else _patiently(binding, once)
+        return once() if self.watching else _patiently(self.binding, once)
 
-    pipeline.execute = execute
+
+def _pipeline(binding: Binding, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    pipeline = make(*args, **kwargs)
+    pipeline.__class__, pipeline.binding = _Pipeline, binding
     return pipeline
 
 

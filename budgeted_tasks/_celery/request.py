@@ -132,9 +132,8 @@ class BudgetedRequest(Request):
         error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         if not return_ok:
             return self._on_death(error)
-        if isinstance(
-            error, Reject
-        ):  # Celery 5.7 would store a failure, but the broker may resend.
+        if isinstance(error, Reject):
+            # Celery 5.7 would store a failure, but the broker may resend.
             worker_state.task_ready(self)
             return self.reject(requeue=error.requeue)
         return super().on_failure(exc_info, send_failed_event, return_ok)

@@ -8,7 +8,7 @@ from typing import Any
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
-from celery.exceptions import ChordError
+from celery.exceptions import ChordError, SoftTimeLimitExceeded
 
 from .._ledger.ledger import Record, batches, present
 from .._ledger.status import reason_of
@@ -39,6 +39,16 @@ def stored(binding: Binding, name: str, id: str) -> dict[str, Any] | None:
         return None
     meta: dict[str, Any] = backend.get_task_meta(id, cache=False)
     return meta if meta["status"] in states.READY_STATES else None
+
+
+def stored_ending(binding: Binding, name: str, id: str) -> endings.Ending | None:
+    """The ending that `stored` shows, for a caller who must go on when the backend is down."""
+    try:
+        return endings.in_backend(stored(binding, name, id))
+    except SoftTimeLimitExceeded:
+        raise
+    except Exception:
+        return None
 
 
 class Settlement:

@@ -11,9 +11,7 @@ from kombu.utils.imports import symbol_by_name
 
 from .._ledger.status import Status
 from .._scopes import values
-from .._scopes.scope import (
-    DEFAULT_GRACE,
-)
+from .._scopes.scope import DEFAULT_GRACE
 from .._scopes.values import Duration
 from . import eager, messages, private, sender
 from .attempt import Attempt
