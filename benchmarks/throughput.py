@@ -3,22 +3,22 @@
 from functools import partial
 
 from . import sender
-from .harness import CHILDREN, STOCK, Figure, Target, alternate, column, ratios, rigs
+from .harness import CHILDREN, STOCK, Figure, Rig, Target, alternate, column, ratios, rigs
 
 
 def _compare(plan, name, target, workload, count, *, tasks_each=1, seconds=0, side="ours"):
     """Tasks a second from the first send to the last result, and each process's CPU for one."""
 
-    def measure(rig):
-        before, took = rig.cpu(), rig.call(workload, count, seconds)
-        cpu = {part: (used - before[part]) * 1e6 / tasks for part, used in rig.cpu().items()}
+    def measure(side):
+        # A new rig each time: two that are alike can differ by 3% for as long as they run.
+        with Rig(side) as rig:
+            rig.call(workload, max(1, count // 10))
+            before, took = rig.cpu(), rig.call(workload, count, seconds)
+            cpu = {part: (used - before[part]) * 1e6 / tasks for part, used in rig.cpu().items()}
         return {"rate": tasks / took, **cpu, "all": sum(cpu.values())}
 
     tasks = count * tasks_each
-    with rigs(side, "stock") as sides:
-        for rig in sides.values():
-            rig.call(workload, max(1, count // 10))
-        found = alternate(plan.rounds, sides, measure)
+    found = alternate(plan.rounds, {side: side, "stock": "stock"}, measure)
     for key in found[side][0]:
         ours, stock = column(found[side], key), column(found["stock"], key)
         if key == "rate":
