@@ -82,9 +82,17 @@ class Attempt:
             current.reset(scope)
             sender.running.reset(running)
             lease.close()
-            # Through these cycles, each stop's traceback would wait for a full garbage collection.
-            self._error = self._rest = None
+            self._break_cycles(outcome)
         return outcome or _ignored()
+
+    def _break_cycles(self, outcome: Any) -> None:
+        """A stop's traceback leads to the tracer's frame, which holds billiard's 400 KB copy of it.
+        Each would stay until a full garbage collection."""
+        if self._rest and outcome and outcome.info:
+            for error in (self._error, outcome.info.retval):
+                if error is not None:
+                    error.__traceback__ = None
+        self._error = self._rest = None
 
     def _open(self, reply: Record) -> None:
         task, run, lease, now = self.task, self.run, self.lease, clock.unix()
@@ -152,7 +160,7 @@ class Attempt:
         try:
             raise self._stop(ending, error) if stops or error is None else error
         finally:
-            error = self._root.interrupted = self.run.overdue = None  # Cycles, as in `trace`.
+            error = self._root.interrupted = self.run.overdue = None  # See `_break_cycles`.
 
     def _stop(self, ending: Ending, error: BaseException | None) -> Any:
         """Record a stop and release its waiters. Returns what the tracer should see."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ import traceback
 from pathlib import Path
 
 import billiard
+from billiard.einfo import ExceptionInfo
 from celery import Task, shared_task, signals, signature
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 from celery.worker.request import Request
@@ -340,3 +342,10 @@ own_request = kind("own_request", base=bt.BudgetedTask, Request=NotingRequest)
 @shared_task(name="applies")
 def applies(how):
     return job.apply([how]).get(disable_sync_subtasks=False)
+
+
+@shared_task(name="tracebacks_held")
+def tracebacks_held():
+    """Also turns the collector off, so that the next call shows what only it would have freed."""
+    gc.disable()
+    return sum(type(each) is ExceptionInfo for each in gc.get_objects())

@@ -9,7 +9,7 @@ import budgeted_tasks as bt
 from budgeted_tasks._ledger.calling import Caller
 from budgeted_tasks._ledger.ledger import Ledger
 from budgeted_tasks._scopes.lineage import tag_of
-from tests.celery.tasks import autoretrying, errback, hooked, job, plain, quiet, tracked
+from tests.celery.tasks import autoretrying, brief, errback, hooked, job, plain, quiet, tracked
 from tests.harness import wait_until
 
 
@@ -288,3 +288,15 @@ def test_a_reason_stays_text_and_has_a_limit(stack):
         bt.cancel(result.id, reason="x" * 501)
     assert bt.status(result.id).state == "queued"
     assert bt.cancel(f" {result.id}\r\n", reason=reason).reason == reason
+
+
+def test_a_stop_leaves_no_traceback_for_the_collector(new_stack):
+    stack = new_stack()
+    stack.worker(concurrency=1)
+    before = stack.app.send_task("tracebacks_held").get(timeout=30)
+    cancelled = job.delay("hold")
+    stack.saw(cancelled, "holding")
+    assert bt.cancel(cancelled.id, wait=30).state == "cancelled"
+    assert stack.reaches(brief.delay("hold")).state == "timed_out"
+    job.delay().get(timeout=30)  # billiard holds on to the last result.
+    assert stack.app.send_task("tracebacks_held").get(timeout=30) == before
