@@ -46,9 +46,7 @@ def celery_setup_app(shared_stack):
 @pytest.fixture
 def stack(shared_stack, celery_setup):
     """Two prefork workers that many tests share: kill neither them nor their Redis."""
-    celery_setup.app.set_current()
-    celery_setup.app.set_default()
-    return shared_stack
+    return shared_stack.current()
 
 
 @pytest.fixture

@@ -96,6 +96,7 @@ def test_a_step_that_returns_while_the_one_redis_is_down_is_not_lost(new_stack):
     stack.worker()
     result = (job.si("hold") | job.si("return", 2)).delay()
     stack.saw(result.parent, "holding")
+    stack.acknowledged()
     stack.redis.kill()
     stack.open(result.parent)
     stack.saw(result.parent, "cleanup")

@@ -42,9 +42,7 @@ def shop_stack():
 @pytest.fixture
 def shop(shop_stack):
     """One worker with the tasks of `tests.cli.tasks`, shared by these tests."""
-    shop_stack.app.set_current()
-    shop_stack.app.set_default()
-    return shop_stack
+    return shop_stack.current()
 
 
 @pytest.fixture

@@ -23,9 +23,7 @@ def running():
 
 @pytest.fixture
 def stack(running):
-    running.app.set_current()
-    running.app.set_default()
-    return running
+    return running.current()
 
 
 @pytest.fixture

@@ -45,6 +45,5 @@ def shared_flower():
 
 @pytest.fixture
 def flower(shared_flower):
-    shared_flower.stack.app.set_current()
-    shared_flower.stack.app.set_default()
+    shared_flower.stack.current()
     return shared_flower

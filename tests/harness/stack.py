@@ -72,7 +72,13 @@ class Stack:
         self.config.update(settings)
         self.app = make_app(self.config)
         self._exits.callback(_disconnect, self.app)
+        self.current()
+
+    def current(self):
+        """Make its app the one that `shared_task`s and the library's calls use."""
+        self.app.set_current()
         self.app.set_default()
+        return self
 
     def _rabbitmq(self):
         import psycopg
@@ -161,6 +167,11 @@ class Stack:
         """Wait for a task to note an event that many times, and return the last such note."""
         wait_until(lambda: len(self.notes(task, event)) >= times, timeout, f"{event!r} x {times}")
         return self.notes(task, event)[times - 1]
+
+    def acknowledged(self):
+        """Wait until Redis, as the broker, can die: kombu crashes a worker that then holds an
+        unacknowledged message."""
+        wait_until(lambda: not self.redis.client.exists(self.queue, "unacked"))
 
     def open(self, gate):
         """Let go the tasks that `hold` at a gate, given by its name, a result or an id."""

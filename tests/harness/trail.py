@@ -23,7 +23,11 @@ def note(event, id=None, **details):
 
 def hold(gate=None, *, safe=True):
     """Note "holding", then wait for `Stack.open` with the gate or the task's id."""
-    path = _folder() / f"{gate or current_task.request.id}.open"
     note("holding")
+    wait_at(gate or current_task.request.id, safe=safe)
+
+
+def wait_at(gate, *, safe=False):
+    path = _folder() / f"{gate}.open"
     while not path.exists():
         (bt.sleep if safe else time.sleep)(0.01)

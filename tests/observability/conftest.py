@@ -55,9 +55,7 @@ def observed_stack():
 
 @pytest.fixture
 def observed(observed_stack):
-    observed_stack.app.set_current()
-    observed_stack.app.set_default()
-    return observed_stack
+    return observed_stack.current()
 
 
 @pytest.fixture

@@ -14,6 +14,4 @@ def resuming_stack():
 @pytest.fixture
 def stack(resuming_stack):
     """One prefork worker that these tests share. They may kill its children."""
-    resuming_stack.app.set_current()
-    resuming_stack.app.set_default()
-    return resuming_stack
+    return resuming_stack.current()

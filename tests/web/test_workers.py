@@ -27,9 +27,7 @@ def own_stack():
 
 @pytest.fixture
 def stack(own_stack):
-    own_stack.app.set_current()
-    own_stack.app.set_default()
-    return own_stack
+    return own_stack.current()
 
 
 @pytest.fixture
