@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._ledger.ledger import Ledger, LedgerUnavailable, Record
+from .._scopes import clock
 from .._scopes.calls import safe_point, sleep
 from .._scopes.scope import Run
 
@@ -108,7 +109,11 @@ class LedgerJournal(Journal):
         self._at_rest()
 
     def effect(self, op: str, effect: str, scoped: bool, **args: Any) -> Record:
+        asked = clock.now()
         reply = self._call("effect", op=op, effect=effect, **args)
+        if op == "intend" and clock.now() > asked + self._ledger().lease / 4:
+            # After a stall, the answer may be stale: another attempt may have done the effect.
+            reply = self._call("effect", op=op, effect=effect, **args)
         self._progressed |= op == "done"
         return reply
 

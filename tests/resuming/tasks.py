@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from importlib import import_module
+from unittest import mock
 from uuid import UUID
 
 from celery import current_task, shared_task
@@ -197,6 +198,22 @@ def pay(self, how="succeed", verify=None, scope=None, then=None, key="invoice-1"
         hold()
     bt.safe_point()
     return charge
+
+
+@resumable(bind=True)
+def pay_after_a_stall(self):
+    """The first attempt holds just after the ledger has recorded its intent."""
+    ledger = self.app.budgeted_tasks.ledger
+    run = ledger.run
+
+    def run_and_hold(script, *kept, **args):
+        reply = run(script, *kept, **args)
+        if script == "effect" and first_time("intent"):
+            hold(safe=False)
+        return reply
+
+    with mock.patch.object(ledger, "run", run_and_hold):
+        bt.effect("invoice-1", lambda token: note("do"), verify=lambda token: bt.ABSENT)
 
 
 @resumable()

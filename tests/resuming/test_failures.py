@@ -11,7 +11,7 @@ import budgeted_tasks as bt
 from budgeted_tasks._scopes.lineage import tag_of
 from budgeted_tasks.testing import Kit
 from tests.harness import Redis, wait_until
-from tests.resuming.tasks import MODULE, after, paced, pay, rows
+from tests.resuming.tasks import MODULE, after, paced, pay, pay_after_a_stall, rows
 from tests.testing import tasks as kit_tasks
 from tests.testing.tasks import world
 
@@ -131,6 +131,15 @@ def test_an_attempt_that_has_lost_its_lease_starts_no_effect(stack):
         stack.open(result)
     wait_until(lambda: "lost its lease" in (bt.status(result.id).note or ""))
     assert stack.notes(result, "do") == []
+
+
+def test_an_attempt_that_loses_its_lease_while_it_records_an_intent_starts_no_effect(stack):
+    result = pay_after_a_stall.delay()
+    with cut_off(stack, result):
+        stack.reaches(result, "completed")
+        stack.open(result)
+    wait_until(lambda: "lost its lease" in (bt.status(result.id).note or ""))
+    assert len(stack.notes(result, "do")) == 1
 
 
 @pytest.mark.slow
