@@ -252,12 +252,21 @@ class Checker(Evidence):
         copies = [m for m in self.history.messages[task.id] if m["gen"] == record["gen"]]
         fate, at = (copies[-1]["fate"], copies[-1]["at"]) if copies else ("unsent", record["at"])
         near = (at - 0.5, at + 2 * LEASE)
-        if fate == "popped" and self.faults(("kill worker", "restart redis", "stop"), *near):
+        dropped = self.faults(("kill worker", "restart redis", "stop"), *near)
+        if fate == "popped" and (dropped or self.killed_while_frozen(at)):
             self.tolerated["lost by the broker between its pop and its note"].append(task.id)
         elif fate == "acknowledged" and not record.get("ran") and self.faults("kill worker", *near):
             self.tolerated["acknowledged early, worker killed before the start"].append(task.id)
         else:
             self.require(False, "nobody hangs", task.id, f"{record['state']}, its message {fate}")
+
+    def killed_while_frozen(self, at):
+        """A frozen worker's open fetch still pops a message, which a later kill then loses."""
+        for freeze in self.faults("freeze worker", at - 0.5, at + 0.5):
+            worker = dict.fromkeys(("pid", "group"), freeze["target"])
+            if self.faults("kill worker", at, freeze["time"] + freeze["lasted"], worker):
+                return True
+        return False
 
     def check_the_rest(self):
         for entry in self.entries["held"]:
