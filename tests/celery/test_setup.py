@@ -9,7 +9,7 @@ from celery.exceptions import ImproperlyConfigured
 import budgeted_tasks as bt
 from budgeted_tasks._celery import worker
 from tests.celery.tasks import job
-from tests.harness import Process, Redis, free_port
+from tests.harness import Process, Redis, free_port, wait_until
 
 
 def refusal(tmp_path, source, **names):
@@ -139,7 +139,7 @@ def test_a_bad_header_fails_that_task_alone(stack, raw, message):
     bare.conf.update(stack.config)
     id = bare.send_task("job", headers={"budget": raw}, ignore_result=True).id
     assert stack.reaches(id).state == "failed"
-    assert any(message in worker.logs() for worker in stack.workers)
+    wait_until(lambda: any(message in worker.logs() for worker in stack.workers))
     assert stack.events(id) == []
     assert job.delay().get(timeout=30) == "done"
 
