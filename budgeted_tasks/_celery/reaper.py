@@ -13,7 +13,7 @@ from .._ledger.presence import Hold
 from .._scopes import clock
 from . import databases, endings, forks, hooks, messages, publishing
 from .binding import Binding
-from .settling import Settlement, stored
+from .settling import NO_FALLBACK, Settlement, stored
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -80,7 +80,11 @@ def _release(
         if reply["verdict"] != "done" or "lease" not in record:
             return {}
     elif record.get("undelivered") and found and not found.stops and "deaths" not in record:
-        return {"state": found.state}  # A worker that lacks the library has run it.
+        # An earlier try to settle it may have stored its fallback.
+        fallback = Settlement(binding, record, message).fallback
+        if fallback is NO_FALLBACK or (meta and meta["result"] != fallback):
+            return {"state": found.state}  # A worker that lacks the library has run it.
+        meta = None
     if record["state"] == "queued":
         message = messages.recall(binding.app, binding.ledger, record)
         countdown = None

@@ -319,7 +319,7 @@ def hold_in_hook(self, status):
         hold(safe=False)
 
 
-slow_hook = kind("slow_hook", base=bt.BudgetedTask, on_outcome=hold_in_hook)
+slow_hook = kind("slow_hook", base=bt.BudgetedTask, on_outcome=hold_in_hook, fallback="n/a")
 relentless = kind(
     "relentless", base=bt.BudgetedTask, retry_on_worker_lost=True, default_retry_delay=0
 )

@@ -7,7 +7,7 @@ from kombu.exceptions import EncodeError, OperationalError
 from kombu.transport import memory
 
 import budgeted_tasks as bt
-from tests.celery.tasks import collect, errback, hooked, job, optional, plain
+from tests.celery.tasks import collect, errback, hooked, job, optional, plain, slow_hook
 from tests.harness import wait_until
 
 
@@ -157,6 +157,17 @@ def test_a_fallback_gives_a_chord_partial_results(stack, member):
     assert result.get(timeout=30) == [1, "n/a", 3]
     assert bt.status(result.parent[1].id).state == "timed_out"
     assert 50 < stack.saw(result, "started")["remaining"] < 60
+
+
+def test_a_stored_fallback_does_not_pass_for_a_result_while_it_is_settled(new_stack):
+    stack = new_stack()
+    stack.worker()
+    member = slow_hook.si().set(queue=stack.idle_queue, budget=0.5)
+    result = chord([job.si(), member], collect.s()).delay()
+    assert result.get(timeout=30) == ["done", "n/a"]
+    stack.saw(result.parent[1], "holding")
+    assert bt.status(result.parent[1].id).state == "timed_out"
+    stack.open(result.parent[1])
 
 
 def test_a_fallback_does_not_hide_a_cancel_or_count_outside_a_chord(stack):
