@@ -63,7 +63,8 @@ def for_each_backend(app: Celery, adapt: Callable[[Any], None]) -> None:
         adapt(backend)
         return backend
 
-    adapt(app.backend)
+    if app._backend is not None:  # Reading `app.backend` would make one, from the settings.
+        adapt(app._backend)
     app._get_backend = adapted
 
 

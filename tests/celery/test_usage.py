@@ -184,3 +184,15 @@ def test_a_worker_embedded_in_a_test_works_and_leaves_no_reaper(new_stack):
 def test_an_effect_that_a_plain_tasks_retry_would_repeat_is_refused(stack):
     with pytest.raises(RuntimeError, match="resumable=True"):
         plain.delay("charge").get(timeout=30)
+
+
+def test_a_caller_gets_a_result_whose_push_it_missed(new_stack):
+    stack = new_stack(kind="redis")
+    backend, stored = stack.app.backend, []
+
+    def store_with_no_push():
+        meta = backend.encode({"status": "SUCCESS", "result": 7, "task_id": "unheard"})
+        stored.append(stack.redis.client.set(backend.get_key_for_task("unheard"), meta))
+
+    assert stack.app.AsyncResult("unheard").get(timeout=10, on_interval=store_with_no_push) == 7
+    assert stored
