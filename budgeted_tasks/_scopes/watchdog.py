@@ -7,6 +7,7 @@ import math
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -62,13 +63,15 @@ class _Watchdog:
         # Unlike an event, it has no lock that an exception from a signal could leave held.
         self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._started = False
+        #: When its sleep ends, on the real clock: a fake one may have set the sleep's length.
+        self._wakes_at = math.inf
 
     def add(self, when: float, alarm: Alarm) -> None:
         with self.lock:
             if not self._started:
                 threading.Thread(target=self._watch, name="budget-watchdog", daemon=True).start()
                 self._started = True
-            if not self._heap or when < self._heap[0][0]:
+            if when - clock.now() < self._wakes_at - time.monotonic():
                 self._changes.put(None)
             if len(self._heap) >= self._tidy_at:
                 self._heap = sorted(entry for entry in self._heap if not entry[2]._spent)
@@ -90,9 +93,11 @@ class _Watchdog:
 
     def _watch(self) -> None:
         while True:
-            pause = self.ring_due() - clock.now()
+            with self.lock:
+                pause = max(0.0, min(self.ring_due() - clock.now(), 3600))
+                self._wakes_at = time.monotonic() + pause
             with suppress(queue.Empty):
-                self._changes.get(timeout=max(0.0, min(pause, 3600)))
+                self._changes.get(timeout=pause)
 
 
 def ring_due() -> None:
