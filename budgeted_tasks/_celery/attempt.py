@@ -22,7 +22,7 @@ from .binding import Binding
 from .endings import Ending
 from .header import Header
 from .lease import Briefing, Lease
-from .settling import NO_FALLBACK, Settlement, stored_ending
+from .settling import Settlement, stored_ending
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -48,8 +48,8 @@ class Attempt:
         if not isinstance(request.get(header.NAME), dict | None) and not self._bad_header:
             # A bare duration must not start anew for a retry or the next step.
             request[header.NAME] = message[header.NAME] = header.encode(sent)
-        self.run = Run(f"{task.name}[{self.id}]", task.budget_limits.grace_in(binding))
-        self.run.journal = False
+        grace = task.budget_limits.grace_in(binding)
+        self.run = Run(f"{task.name}[{self.id}]", grace, in_worker=True)
         self.ladder = ladder.InProcess(self.run, self.briefing.pool)
         self.lease = Lease(binding, task, message, sent, self.briefing, self.run, self.ladder.force)
         #: The deadline of the task's own budget, in Unix seconds.
@@ -63,8 +63,8 @@ class Attempt:
         self._sent: set[str | None] = set()
         self.ending: Ending | None = None
         self._error: BaseException | None = None
-        #: For a stop, which is recorded before the tracer sees it: what is left to do after that.
-        self._rest: Callable[[], object] | None = None
+        #: A stop, once its waiters have been released. Its hooks come after the tracer's.
+        self._released: Settlement | None = None
 
     def trace(self, tracer: Callable[[], Any]) -> Any:
         """A message that may not run never reaches the tracer, so it touches no result."""
@@ -76,7 +76,9 @@ class Attempt:
                 self._open(reply)
                 outcome = self._traced(tracer)
                 current.set(None)
-                (self._rest or (lambda: self._conclude(outcome)))()
+                if not lease.finished:  # A stop is recorded before the tracer sees it.
+                    self._conclude(outcome)
+                self._settle()
         finally:
             self.ladder.close()
             current.reset(scope)
@@ -88,11 +90,11 @@ class Attempt:
     def _break_cycles(self, outcome: Any) -> None:
         """A stop's traceback leads to the tracer's frame, which holds billiard's 400 KB copy of it.
         Each would stay until a full garbage collection."""
-        if self._rest and outcome and outcome.info:
+        if self.ending and self.ending.stops and outcome and outcome.info:
             for error in (self._error, outcome.info.retval):
                 if error is not None:
                     error.__traceback__ = None
-        self._error = self._rest = None
+        self._error = self._released = None
 
     def _open(self, reply: Record) -> None:
         task, run, lease, now = self.task, self.run, self.lease, clock.unix()
@@ -152,7 +154,7 @@ class Attempt:
         if self.unsent and isinstance(error, Reject) and isinstance(error.reason, Exception):
             error = error.reason  # `retry` rejects the task if the broker refuses the retry.
         self.ending, self._error = ending, error
-        stops = ending.stops or ending.cause == "requeue"
+        stops = ending.stops or ending.resend
         if error is None and not stops:
             return result
         # What hooks send after a stop or a failure is cleanup, and must run.
@@ -174,7 +176,6 @@ class Attempt:
             ending = ending._replace(reason=f"{ending.reason} ({times})")
         own = error if ending.cause == "soft" or isinstance(error, NeedsReview) else None
         record = self.lease.finish(ending)
-        self._rest = lambda: self._settle(record) if record and "lease" in record else None
         if record and record["state"] != ending.state:
             return Ignore("sent again")
         facts = record or {"id": self.id, "name": self.task.name, **ending.fields()}
@@ -189,12 +190,8 @@ class Attempt:
             return Ignore(ending.state)
         if record is None:
             return Ignore(ending.state)
-        # The tracer shows a failure to hooks and error trackers. It cannot store others.
-        traced = settlement.state == states.FAILURE and settlement.fallback is NO_FALLBACK
-        self._rest = lambda: reaper.finish(
-            self.binding, [settlement], events=self.briefing.events, traced=traced, ran=True
-        )
-        if not traced:
+        self._released = settlement
+        if not settlement.is_failure:
             return Ignore(ending.state)
         request = self.task.request
         request.chain = request.chord = request.errbacks = None  # The settlement has them.
@@ -236,15 +233,13 @@ class Attempt:
             # On Redis, this worker's last fetch stays open for a second, and gevent fetches for
             # two more. It would take the message back, and keep it until the worker has exited.
             time.sleep(3.2 if self.briefing.pool == "gevent" else 1.2)
-        if record and "lease" in record:
-            self._settle(record, self._error if record["state"] == "failed" else None)
-        elif record and "ended" in record:
+        if record and "ended" in record and "lease" not in record:
             logs.observe(record)
 
     def _as_traced(self, outcome: Any) -> Ending:
         """The body's ending, corrected by what became of it in Celery's tracer."""
         ending, message = self.ending, self.message
-        if ending is not None and (ending.state == "lost" or ending.cause == "requeue"):
+        if ending is not None and (ending.state == "lost" or ending.resend):
             return ending
         state = outcome and (outcome.info.state if outcome.info else states.SUCCESS)
         if state == states.REJECTED and self._is_dropped_for_good(outcome.info.retval):
@@ -277,7 +272,13 @@ class Attempt:
     def _stored(self) -> Ending | None:
         return stored_ending(self.binding, self.task.name, self.id)
 
-    def _settle(self, record: Record, error: BaseException | None = None) -> None:
-        self.lease.attempt, self.lease.renewed = None, clock.now()
-        settlements = reaper.release(self.binding, [record], self.message, error)
-        reaper.finish(self.binding, settlements, events=self.briefing.events)
+    def _settle(self) -> None:
+        """Do what is left of an ending, if its record is still leased to this process."""
+        record, events = self.lease.record, self.briefing.events
+        if self._released:
+            reaper.finish(self.binding, [self._released], events=events, ran=True)
+        elif record and "lease" in record:
+            self.lease.renewed = clock.now()
+            error = self._error if record["state"] == "failed" else None
+            settlements = reaper.release(self.binding, [record], self.message, error)
+            reaper.finish(self.binding, settlements, events=events)

@@ -1,6 +1,6 @@
 """What an ending means: plain functions from what happened to a state and an exception."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from celery import states
 from celery.exceptions import (
@@ -22,6 +22,8 @@ from .._scopes.values import MAX_REASON
 
 #: A task is given up when its process has died this often with no progress in between.
 MAX_DEATHS = 3
+#: Begins the traceback of a stored fallback, which tells it from a value that the task returned.
+FALLBACK = "A fallback, in place of "
 
 
 class Cancelled(TaskRevokedError):
@@ -44,10 +46,14 @@ class Ending(NamedTuple):
     error: str | None = None
     forced: bool = False
     by: str | None = None
-    #: What settling must know besides the state. "expires", "soft", "hard": a limit of Celery's
-    #: own. "traced": Celery has dealt with the failure. "cut": the task completed but its workflow
-    #: will not go on. "adopted": its process died after storing the result. "requeue": resend.
-    cause: str | None = None
+    #: How a final state came about, where that changes its settling. "soft", "hard": a limit of
+    #: Celery's own. "traced": Celery has dealt with the failure. "cut": the task completed but its
+    #: workflow will not go on. "adopted": its process died after storing the result.
+    cause: Literal["soft", "hard", "traced", "cut", "adopted"] | None = None
+    #: For "queued": no message is on its way, so the ledger must send one.
+    resend: bool = False
+    #: For "lost": how the body ended, to be noted on the record.
+    late: str | None = None
 
     @property
     def stops(self) -> bool:
@@ -62,6 +68,8 @@ class Ending(NamedTuple):
             forced=self.forced or None,
             by=self.by,
             cause=self.cause,
+            resend=self.resend or None,
+            late=self.late,
             stops=self.stops or None,
         )
 
@@ -82,7 +90,7 @@ def of_body(root: Scope, error: BaseException | None, doubts: list[str]) -> Endi
     run, kind = root.run, type(error).__name__ if error else None
     stopped = root.interrupted or (error if isinstance(error, Stopped) else None)
     if run.stop and run.stop.cause == "lost":
-        return Ending("lost", cause="stopped" if stopped else "failed" if error else "completed")
+        return Ending("lost", late="stopped" if stopped else "failed" if error else "completed")
     if stopped:
         raised = None if isinstance(error, Stopped | BaseExceptionGroup) else kind
         return of_stop(stopped)._replace(error=raised)
@@ -119,7 +127,7 @@ def raised_late(scope: Scope, error: BaseException) -> str:
 
 def of_stop(stopped: Stopped) -> Ending:
     if stopped.cause == "requeue":
-        return Ending("queued", cause="requeue")
+        return Ending("queued", resend=True)
     state = {"cancel": "cancelled", "deadline": "timed_out", "lost": "lost"}[stopped.cause]
     return Ending(state, stopped.reason or None)
 
@@ -129,7 +137,8 @@ def in_backend(meta: dict[str, Any] | None) -> Ending | None:
     if meta is None or meta["status"] not in states.READY_STATES:
         return None
     if meta["status"] == states.SUCCESS:
-        return COMPLETED
+        fell_back = (meta.get("traceback") or "").startswith(FALLBACK)
+        return Ending("timed_out", meta["traceback"]) if fell_back else COMPLETED
     error = meta["result"]
     state = "cancelled" if meta["status"] == states.REVOKED else _BY_EXCEPTION.get(type(error))
     if state is None:
@@ -137,25 +146,25 @@ def in_backend(meta: dict[str, Any] | None) -> Ending | None:
     return Ending(state, str(error))
 
 
-def after_death(record: Record, stored: Ending | None) -> tuple[Ending, bool]:
-    """The ending of an attempt whose process is gone, and whether the ledger must send it again."""
+def after_death(record: Record, stored: Ending | None) -> Ending:
+    """The ending of an attempt whose process is gone."""
     doom = record.get("doom", {})
     if stored:
-        return stored._replace(cause="adopted"), False
+        return stored._replace(cause="adopted")
     if doom.get("forced"):
-        return Ending(**{name: doom[name] for name in Ending._fields if name in doom}), False
+        return Ending(**{name: doom[name] for name in Ending._fields if name in doom})
     task = f"{record['name']}[{record['id']}]"
     resend = record.get("kept") == "whole" and not record.keys().isdisjoint(
         ("resumable", "parked", "survives")
     )
     if not resend and not record.get("redelivers"):
-        return Ending("unknown", f"The process that ran {task} on {record['worker']} died"), False
+        return Ending("unknown", f"The process that ran {task} on {record['worker']} died")
     if record.get("deaths", 0) + 1 < MAX_DEATHS:
-        return QUEUED, resend
+        return Ending("queued", resend=resend)
     reason = f"The process that ran {task} died {MAX_DEATHS} times without progress"
     if record.get("resumable"):
         reason += f"; {record.get('confirmed', 0)} items were confirmed"
-    return Ending("unknown", reason), False
+    return Ending("unknown", reason)
 
 
 def exception_of(record: Record) -> tuple[str, Exception]:

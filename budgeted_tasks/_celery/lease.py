@@ -71,6 +71,9 @@ class Lease(Hold):
         self.attempt, self.gen, self.renewed = briefing.attempt, sent.gen or 0, math.inf
         #: Who cancelled the task.
         self.cancelled_by: str | None = None
+        #: Whether `finish` has been called, and the record that it returned.
+        self.finished = False
+        self.record: Record | None = None
         #: Whether the ending waits in the presence's backlog, which then lets go of the lease.
         self.deferred = False
         #: Whether its worker is shutting down.
@@ -179,8 +182,9 @@ class Lease(Hold):
         the attempt still had its lease."""
         with suppress(LedgerUnavailable):
             if not self.binding.ledger.hangs:
-                return self._finish(ending, settled, self.presence.id)
-        self.deferred = True
+                self.record, self.finished = self._finish(ending, settled, self.presence.id), True
+                return self.record
+        self.finished = self.deferred = True
 
         def late() -> None:
             record = self._finish(ending, settled, None)
@@ -205,7 +209,6 @@ class Lease(Hold):
             "owner": owner,
             "settled": settled or None,
             "unheard": (settled and not logs.listens(ending.state)) or None,
-            "resend": ending.cause == "requeue" or None,
         }
         reply = ledger.run("finish", **args)
         if reply["verdict"] == "missing" and self._start(running=True)["verdict"] == "run":

@@ -13,7 +13,7 @@ from .._ledger.presence import Hold
 from .._scopes import clock
 from . import databases, endings, forks, hooks, messages, publishing
 from .binding import Binding
-from .settling import NO_FALLBACK, Settlement, stored
+from .settling import Settlement, stored
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -65,26 +65,15 @@ def _release(
         meta = stored(binding, record["name"], record["id"])
     found = endings.in_backend(meta)
     if record["state"] == "running":
-        ending, resend = endings.after_death(record, found)
-        owner = binding.presence.id
+        ending, owner = endings.after_death(record, found).fields(), binding.presence.id
         reply = binding.ledger.run(
-            "finish",
-            tag=record["tag"],
-            attempt=owner,
-            owner=owner,
-            ending=ending.fields(),
-            death=True,
-            resend=resend or None,
+            "finish", tag=record["tag"], attempt=owner, owner=owner, ending=ending, death=True
         )
         record = reply.get("record", {})
         if reply["verdict"] != "done" or "lease" not in record:
             return {}
-    elif record.get("undelivered") and found and not found.stops and "deaths" not in record:
-        # An earlier try to settle it may have stored its fallback.
-        fallback = Settlement(binding, record, message).fallback
-        if fallback is NO_FALLBACK or (meta and meta["result"] != fallback):
-            return {"state": found.state}  # A worker that lacks the library has run it.
-        meta = None
+    elif record.get("undelivered") and found and not found.stops:
+        return {"state": found.state}  # A worker that lacks the library has run it.
     if record["state"] == "queued":
         message = messages.recall(binding.app, binding.ledger, record)
         countdown = None
@@ -96,9 +85,10 @@ def _release(
         return {}
     if meta and meta["status"] == states.FAILURE and record["state"] == "failed":
         error = meta["result"]
+    message = message or messages.recall(binding.app, binding.ledger, record)
     settlement = Settlement(binding, record, message, error)
     settlement.release()
-    if meta and meta["status"] == states.SUCCESS and settlement.message.get("chord"):
+    if meta and found is endings.COMPLETED and message.get("chord"):
         settlement.tell_chord(states.SUCCESS, meta["result"])  # It may have died before doing so.
     if (
         foreign

@@ -17,7 +17,7 @@ from .._scopes import clock
 from .._scopes.lineage import tag_of
 from . import header, ladder, messages, private
 from .binding import Binding
-from .endings import Ending
+from .endings import MAX_DEATHS, Ending
 from .lease import BRIEFING, Briefing
 from .watch import Watch
 
@@ -179,6 +179,5 @@ class BudgetedRequest(Request):
         if reply["verdict"] == "unstarted":
             # The body never ran, and the broker has let go of the message.
             serializer = self._serializer or self.task.serializer
-            ledger.run(
-                "park", messages.keep(self.app, message, serializer, whole=True), **ids, death=True
-            )
+            kept = messages.keep(self.app, message, serializer, whole=True)
+            ledger.run("park", kept, **ids, last_death=MAX_DEATHS)

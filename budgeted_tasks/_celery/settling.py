@@ -59,14 +59,9 @@ class Settlement:
     """
 
     def __init__(
-        self,
-        binding: Binding,
-        record: Record,
-        message: Message | None = None,
-        error: BaseException | None = None,
+        self, binding: Binding, record: Record, message: Message, error: BaseException | None = None
     ) -> None:
-        self.binding, self.record = binding, record
-        self.message = message or messages.recall(binding.app, binding.ledger, record)
+        self.binding, self.record, self.message = binding, record, message
         self.backend = backend_of(binding, record["name"])
         self.state, own = endings.exception_of(record)
         self.error = error or own
@@ -85,6 +80,12 @@ class Settlement:
                 if messages.is_budgeted(task) and task.fallback is not NO_FALLBACK:
                     return task.fallback
         return NO_FALLBACK
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether the result backend gets a failure: the only stop that Celery's tracer can store,
+        and so show to hooks and error trackers."""
+        return self.state == states.FAILURE and self.fallback is NO_FALLBACK
 
     def release(self) -> None:
         """Give the ending to the task's callers and to the steps that wait on it."""
@@ -169,15 +170,16 @@ class Settlement:
         ignored = message.get("ignore_result")
         if task is not None:
             ignored = (ignored or task.ignore_result) and not task.store_errors_even_if_ignored
-        state, result = self.state, error
+        state, result, mark = self.state, error, None
         # `get()` on a chord raises any member's error, so a fallback must stand as a success.
         # A chord that polls its members also raises the errors of their earlier steps.
         stands_in = message["id"] == self.end.id or not self.backend.supports_native_join
         if self.fallback is not NO_FALLBACK and stands_in:
-            state, result = states.SUCCESS, self.fallback
+            state, result, mark = states.SUCCESS, self.fallback, f"{endings.FALLBACK}{error!r}"
         if not ignored:
             backend = backend_of(self.binding, message["task"])
-            backend.store_result(message["id"], result, state, request=messages.context(message))
+            request = messages.context(message)
+            backend.store_result(message["id"], result, state, traceback=mark, request=request)
 
     def notify(self, *, own: bool, called: Signature | None = None) -> None:
         """Tell the chord, and call error callbacks: the task's `own`, and the chord bodies' but for
@@ -217,8 +219,8 @@ class Settlement:
             if not died or private.ready_chord(self.backend, end.group, end.position):
                 self.backend.on_chord_part_return(request, state, result)
 
-    def finish(self, *, events: str | None, traced: bool = False, ran: bool = False) -> None:
-        """All that follows `release`. `traced`: Celery's tracer has called the failure hooks."""
+    def finish(self, *, events: str | None, ran: bool = False) -> None:
+        """All that follows `release`. `ran`: it stopped a body here, inside Celery's tracer."""
         cause = self.record.get("cause")
         # A callback that kills each process that calls it must not take every worker in turn.
         if self.record.get("deaths", 0) >= endings.MAX_DEATHS:
@@ -230,7 +232,7 @@ class Settlement:
             self.message,
             self.error,
             events=events,
-            traced=traced or cause == "traced",
+            traced=(ran and self.is_failure) or cause == "traced",
             ran=ran,
         )
 
@@ -241,6 +243,7 @@ def release_early(binding: Binding, record: Record, message: Message | None = No
     try:
         if record.get("undelivered") and stored(binding, record["name"], record["id"]):
             return  # A worker that lacks the library has run it, and a reaper will say so.
+        message = message or messages.recall(binding.app, binding.ledger, record)
         settlement = Settlement(binding, record, message)
         # Only a worker is sure to know whether a chord's member has a fallback.
         if record["state"] == "cancelled" or not settlement.end.chord:

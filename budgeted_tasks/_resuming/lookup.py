@@ -18,8 +18,8 @@ journal_outside_tasks: Callable[[str], Journal] = _unbound
 def journal_for(call: str) -> Journal:
     refuse_transaction(call)
     scope = current.get()
-    journal = scope.run.journal if scope else None
-    if journal is False and scope:
+    journal: Journal | None = scope.run.journal if scope else None
+    if journal is None and scope and scope.run.in_worker:
         raise RuntimeError(
             f"{call}() needs a task that keeps its progress: give {scope.run.name} resumable=True"
         )

@@ -63,9 +63,13 @@ class Run:
     Other threads only call `request_stop` and read; single assignments need no lock.
     """
 
-    def __init__(self, name: str = "", grace: float = DEFAULT_GRACE) -> None:
+    def __init__(
+        self, name: str = "", grace: float = DEFAULT_GRACE, *, in_worker: bool = False
+    ) -> None:
         self.name = name
         self.grace = grace
+        #: Whether it is an attempt that the ledger records, not a block or a direct call.
+        self.in_worker = in_worker
         self.stop: Stop | None = None
         #: From this time on, safe points leave their fast path.
         self.alert_at = math.inf

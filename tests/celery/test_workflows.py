@@ -167,7 +167,21 @@ def test_a_stored_fallback_does_not_pass_for_a_result_while_it_is_settled(new_st
     assert result.get(timeout=30) == ["done", "n/a"]
     stack.saw(result.parent[1], "holding")
     assert bt.status(result.parent[1].id).state == "timed_out"
+    assert "DeadlineExceeded" in result.parent[1].traceback
     stack.open(result.parent[1])
+
+
+def test_a_stored_fallback_does_not_pass_for_a_result_when_its_settler_dies(new_stack):
+    stack = new_stack()
+    first = stack.worker()
+    member = slow_hook.si().set(queue=stack.idle_queue, budget=0.5)
+    result = chord([member], collect.s()).delay()
+    assert result.get(timeout=30) == ["n/a"]
+    stack.saw(result.parent[0], "holding")
+    first.kill()
+    stack.open(result.parent[0])
+    stack.worker()
+    assert stack.settled(result.parent[0]).state == "timed_out"
 
 
 def test_a_fallback_does_not_hide_a_cancel_or_count_outside_a_chord(stack):

@@ -203,7 +203,7 @@ class Model:
         task.deaths += death
         if task.state == "running":
             task.parked = task.gen
-        elif task.deaths >= 3:
+        elif death and task.deaths >= 3:
             self.end(task, "unknown")
         elif not task.resend:
             task.resend = True

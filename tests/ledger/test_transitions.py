@@ -165,9 +165,9 @@ class Transitions(RuleBasedStateMachine):
     def end(self, found, state, settled, resend):
         id, _, attempt, owner = found
         live, how = self.model.is_live(id, attempt), {"settled": settled, "resend": resend}
-        ending = {"state": state, "stops": state in ("cancelled", "timed_out")}
+        ending = {"state": state, "stops": state in ("cancelled", "timed_out"), "resend": resend}
         args = {"tag": tag_of(id), "attempt": attempt, "owner": owner, "ending": ending}
-        verdict = self.run("finish", **args, **how)["verdict"]
+        verdict = self.run("finish", **args, settled=settled)["verdict"]
         assert (verdict == "done") == (self.model.tasks[id].attempt == attempt)
         if live:
             self.model.finish(id, state, owner, **how)
@@ -197,12 +197,9 @@ class Transitions(RuleBasedStateMachine):
         for record in records:
             self.seen.add(("reap", record["state"]))
             if record["state"] == "running" and state:
-                how = {"death": True, "resend": resend}
-                ending = {"state": state}
-                self.run(
-                    "finish", tag=record["tag"], attempt=owner, owner=owner, ending=ending, **how
-                )
-                self.model.finish(record["id"], state, owner, **how)
+                how = {"ending": {"state": state, "resend": resend}, "death": True}
+                self.run("finish", tag=record["tag"], attempt=owner, owner=owner, **how)
+                self.model.finish(record["id"], state, owner, death=True, resend=resend)
 
     @rule(owner=owners, connected=st.booleans())
     def set_connection(self, owner, connected):
@@ -215,7 +212,8 @@ class Transitions(RuleBasedStateMachine):
     @rule(index=picks, death=st.booleans())
     def park(self, index, death):
         if found := self.pick(self.messages, index, self.is_on_record):
-            self.run("park", MESSAGE, tag=tag_of(found[0]), gen=found[1], death=death)
+            last = 3 if death else None
+            self.run("park", MESSAGE, tag=tag_of(found[0]), gen=found[1], last_death=last)
             self.model.park(*found, death)
 
     @rule(index=picks)

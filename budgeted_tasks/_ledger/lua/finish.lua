@@ -1,6 +1,6 @@
 -- End an attempt: decide the task's ending, or queue it again.
 -- args: tag, attempt, ending (state "queued" for no ending), report, owner (who will settle; none
---       leaves it to a reaper), settled (nothing is left to settle), resend, death,
+--       leaves it to a reaper), settled (nothing is left to settle), death,
 --       unheard (nobody wants the record of a settled ending),
 --       unused (the attempt never ran, and may never have been admitted).
 -- Reply: verdict ("done", "lost" or "missing") and the record.
@@ -28,7 +28,7 @@ end
 if not rec or unheard_of(rec, args.attempt) or (args.unused and rec.attempt ~= args.attempt) then
   return reply({verdict = 'missing'})
 elseif rec.attempt ~= args.attempt or rec.source then
-  if not rec.source then rec.late = ending.state == 'lost' and ending.cause or ending.state end
+  if not rec.source then rec.late = ending.late or ending.state end
   save(rec)
   return reply({verdict = 'lost', record = rec})
 elseif rec.state ~= 'running' then  -- This very call, repeated after a lost reply.
@@ -36,7 +36,7 @@ elseif rec.state ~= 'running' then  -- This very call, repeated after a lost rep
 end
 
 if ending.state == 'lost' then  -- It took itself for lost, and a failover has given it back.
-  ending, args.resend = {state = rec.resumable and 'queued' or 'unknown'}, true
+  ending = {state = rec.resumable and 'queued' or 'unknown', resend = true}
 end
 if rec.began then learn() end
 rec.report, rec.began, rec.probe, rec.note = args.report or rec.report, nil, nil, nil
@@ -48,7 +48,7 @@ if ending.state == 'queued' or (sent_again and (rec.called or not ending.stops))
     -- A retry that the dead attempt recorded may never have reached the broker.
     if rec.parked ~= rec.gen then rec.gen, rec.unsent = rec.ran, nil end
   end
-  local resend = (args.resend and not sent_again) or rec.parked == rec.gen
+  local resend = (ending.resend and not sent_again) or rec.parked == rec.gen
   release(rec)
   rec.state, rec.parked, rec.doom, rec.drain, rec.ran = 'queued', nil, nil, nil, nil
   local refused = not rec.unsent and not rec.plain and refusal(rec)
