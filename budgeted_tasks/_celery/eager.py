@@ -4,8 +4,10 @@ import math
 import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache, wraps
 from typing import Any
 
+from celery.canvas import Signature
 from celery.exceptions import TaskPredicate
 
 from .._resuming.journal import Journal, NeedsReview
@@ -16,6 +18,27 @@ from .binding import binding_of, installed
 
 #: By task id: the progress of the eager task that is running here, which its retries share.
 _journals: ContextVar[dict[str, Journal]] = ContextVar("budgeted_tasks.journals")
+
+
+@cache
+def adapt_workflows() -> None:
+    """Celery hands an eager workflow's options to each of its tasks, or for a chord to none."""
+    for name in ("chain", "group", "chord"):
+        kind = Signature.TYPES[name]
+        kind.apply = _under_one_deadline(kind.apply)
+
+
+def _under_one_deadline(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def apply(workflow: Any, /, *args: Any, **options: Any) -> Any:
+        given = {**workflow.options, **options} if installed(workflow.app) else {}
+        deadline = header.Asked.by(given).deadline
+        if deadline == math.inf:
+            return stock(workflow, *args, **options)
+        with blocks.passing_on(blocks.inherited().add(*header.nameless(deadline).frames())):
+            return stock(workflow, *args, **options)
+
+    return apply
 
 
 def apply(

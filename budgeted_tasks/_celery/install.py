@@ -9,7 +9,7 @@ from celery.utils.serialization import strtobool
 from kombu.utils.imports import symbol_by_name
 
 from .._scopes import blocks
-from . import logs, on_commit, private, publishing, sender, waiting, worker
+from . import eager, logs, on_commit, private, publishing, sender, waiting, worker
 from .binding import ATTRIBUTE, Binding, binding_of, installed
 from .cancelling import StoringControl
 from .task import BudgetedTask
@@ -44,6 +44,7 @@ def install(app: Celery, all_tasks: bool | str = False) -> None:
         _extend(app, "amqp", _PublishingAMQP)
         _extend(app, "control", StoringControl)
         private.for_each_backend(app, waiting.adapt_backend)
+        eager.adapt_workflows()
         app.steps["worker"].add(worker.Step)
         _on_register(private.registry(app), partial(_prepare, binding))
     binding.all_tasks |= bool(wanted)

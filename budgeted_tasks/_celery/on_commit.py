@@ -8,7 +8,6 @@ from typing import Any
 
 from .._scopes import blocks, clock
 from .._scopes.lineage import Lineage
-from .._scopes.scope import Run, Scope, current
 from .header import Asked
 
 
@@ -43,5 +42,5 @@ def _on_commit(send: Callable[[], object]) -> None:
 
 
 def _send_under(lineage: Lineage, send: Callable[[], object]) -> None:
-    with Scope(current.get() or Run(), lineage=lineage):
+    with blocks.passing_on(lineage):
         send()

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -128,7 +127,7 @@ class _Publication:
             self.how = "retry"
         #: Whether it starts a workflow whose last step takes over the sender's id.
         self.replaces = bool(request) and self.how == "call" and _is_awaited(message, request.id)
-        self._undo: Record | None = None
+        self._receipt: recording.Receipt | None = None
 
     def record(self, asked: Asked, broadcast: bool) -> bool:
         """Give the message its header and its record. False if it must not be sent."""
@@ -155,8 +154,7 @@ class _Publication:
         if self.how == "call" and not self.replaces:
             # If the broker fails too, what a chord's earlier members have recorded must go.
             origin, steps, _ = recording.waiters(binding, message, sent)
-            self._undo = {"tag": tag_of(str(message["id"])), "gen": sent.gen, "origin": origin}
-            self._undo["steps"] = [step["tag"] for step in steps] or None
+            self._receipt = recording.Receipt(message, sent.gen, origin, steps)
         logger.warning(
             "%s[%s] gets its record when it starts. %s",
             message["task"],
@@ -181,7 +179,7 @@ class _Publication:
         attempt = self.attempt
         while True:
             try:
-                reply, self._undo = recording.record_send(
+                reply, self._receipt = recording.record_send(
                     self.binding,
                     self.message,
                     sent,
@@ -239,13 +237,8 @@ class _Publication:
             self.attempt.replaced = False
         if self.how == "retry":
             self.attempt.unsent = True
-        if self._undo is not None:
-            undo = partial(self.binding.ledger.run, "unpublish", **self._undo)
-            with suppress(LedgerUnavailable):
-                if self.binding.ledger.answers():
-                    undo()
-                    return
-            self.binding.presence.later(undo)
+        if self._receipt is not None:
+            recording.take_back(self.binding, self._receipt)
 
 
 def send_again(binding: Binding, message: Message, how: str, **options: Any) -> None:

@@ -2,16 +2,18 @@
 
 import secrets
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain, islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._ledger.ledger import BATCH, Record, batches
+from .._ledger.ledger import BATCH, LedgerUnavailable, Record, batches
 from .._scopes.lineage import CHAIN, GROUP, tag_of
 from . import messages, private, workflow
 from .binding import Binding
 from .header import Header
-from .settling import backend_of
+from .hooks import guarded
+from .settling import backend_of, stored
 from .workflow import Message
 
 #: How long a new send waits for the last ending under its id to be settled.
@@ -42,10 +44,23 @@ def waiters(
     return origin, steps, aliases
 
 
+class Receipt(NamedTuple):
+    """What a send has changed, so that it can be taken back if the broker does not accept it."""
+
+    message: Message
+    gen: int | None
+    origin: str
+    steps: list[Record]
+    #: The task's record as it was.
+    before: str | None = None
+    #: By id, the endings that the result backend has been made to forget.
+    forgotten: Mapping[str, Any] = {}
+
+
 def record_send(
     binding: Binding, message: Message, sent: Header, serializer: str, *, how: str, **args: Any
-) -> tuple[Record, Record]:
-    """Tell the ledger of a send. Returns its reply, and what `unpublish` needs to take it back."""
+) -> tuple[Record, Receipt]:
+    """Tell the ledger of a send, and return its reply."""
     app, ledger = binding.app, binding.ledger
     task = messages.task_fields(app, message, sent)
     # A workflow's first send records all its steps, so the later ones need not.
@@ -66,10 +81,40 @@ def record_send(
         "verdict"
     ] == "unsettled":
         time.sleep(0.02)  # Reopened now, the record would lose that ending's hooks.
+    receipt = Receipt(message, reply.get("gen"), origin, steps, reply.get("before"))
     if reopened := list(dict.fromkeys(reopened + reply.get("reopened", []))):
-        forget(backend_of(binding, message["task"]), reopened)
-    undo = {"tag": task["tag"], "gen": reply.get("gen"), "before": reply.get("before")}
-    return reply, {**undo, "origin": origin, "steps": [step["tag"] for step in steps] or None}
+        try:
+            endings = {id: stored(binding, message["task"], id) for id in reopened}
+            receipt = receipt._replace(forgotten=endings)
+            forget(backend_of(binding, message["task"]), reopened)
+        except Exception:
+            take_back(binding, receipt)
+            raise
+    return reply, receipt
+
+
+def take_back(binding: Binding, receipt: Receipt) -> None:
+    """Leave the ledger and the result backend as they were, now or when the ledger is back."""
+    message = receipt.message
+
+    def undo() -> None:
+        reply = binding.ledger.run(
+            "unpublish",
+            tag=tag_of(message["id"]),
+            gen=receipt.gen,
+            before=receipt.before,
+            origin=receipt.origin,
+            steps=[step["tag"] for step in receipt.steps] or None,
+        )
+        for id, meta in receipt.forgotten.items() if reply["undone"] else ():
+            if meta:
+                store = backend_of(binding, message["task"]).store_result
+                guarded(store, id, meta["result"], meta["status"], traceback=meta["traceback"])
+
+    with suppress(LedgerUnavailable):
+        if binding.ledger.answers():
+            return undo()
+    binding.presence.later(undo)
 
 
 def forget(backend: Any, ids: list[str]) -> None:

@@ -82,7 +82,7 @@ def resume(
     except publishing.NotSent:
         raise ValueError(f"{task} has just been resumed by someone else") from None
     except Exception:
-        release_early(binding, record)  # Put back what the result backend forgot.
+        release_early(binding, record)  # The steps after it take its ending again.
         raise
     return binding.app.AsyncResult(id)
 

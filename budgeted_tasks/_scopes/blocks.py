@@ -33,6 +33,11 @@ def inherited() -> Lineage:
     return (scope.lineage if scope else None) or sender_lineage()
 
 
+def passing_on(lineage: Lineage) -> Scope:
+    """A block that changes only what tasks sent inside inherit."""
+    return Scope(current.get() or Run(), lineage=lineage)
+
+
 class Budget:
     """A shared deadline. `id` works with `cancel` and `status`."""
 
@@ -94,7 +99,7 @@ def budget(
 @contextmanager
 def detached() -> Iterator[None]:
     """Tasks sent inside inherit no deadline and no cancel. Safe points act as before."""
-    with Scope(current.get() or Run(), lineage=NOTHING):
+    with passing_on(NOTHING):
         yield
 
 

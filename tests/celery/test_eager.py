@@ -2,7 +2,7 @@ import math
 import time
 
 import pytest
-from celery import Celery, Task
+from celery import Celery, Task, chain, chord, group
 
 import budgeted_tasks as bt
 
@@ -42,6 +42,26 @@ def test_eager_calls_honour_shared_budgets(app):
     assert isinstance(result.result, bt.DeadlineExceeded)
     with pytest.raises(bt.DeadlineExceeded), bt.budget(0.05):
         (task.si(0) | task.si()).delay().get()
+
+
+@pytest.mark.parametrize("shape", [chain, group, lambda first, last: chord([first], last)])
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda workflow: workflow.apply_async(budget=60),
+        lambda workflow: workflow.apply(budget="1m"),
+        lambda workflow: workflow.set(budget=60).delay(),
+    ],
+)
+def test_an_eager_workflow_shares_one_budget(app, shape, send):
+    left = []
+
+    def notes(self):
+        left.append(sleeps(self, 0.05))
+
+    task = define(app, notes)
+    send(shape(task.si(), task.si())).get()
+    assert 50 < left[1] < 59.91
 
 
 def test_an_eager_retry_shares_the_tasks_budget(app):

@@ -186,13 +186,16 @@ def test_an_effect_that_a_plain_tasks_retry_would_repeat_is_refused(stack):
         plain.delay("charge").get(timeout=30)
 
 
-def test_a_caller_gets_a_result_whose_push_it_missed(new_stack):
+@pytest.mark.parametrize("in_group", [False, True])
+def test_a_caller_gets_a_result_whose_push_it_missed(new_stack, in_group):
     stack = new_stack(kind="redis")
     backend, stored = stack.app.backend, []
+    result = stack.app.AsyncResult("unheard")
+    result, expected = (stack.app.GroupResult("g", [result]), [7]) if in_group else (result, 7)
 
     def store_with_no_push():
         meta = backend.encode({"status": "SUCCESS", "result": 7, "task_id": "unheard"})
         stored.append(stack.redis.client.set(backend.get_key_for_task("unheard"), meta))
 
-    assert stack.app.AsyncResult("unheard").get(timeout=10, on_interval=store_with_no_push) == 7
+    assert result.get(timeout=10, on_interval=store_with_no_push) == expected
     assert stored

@@ -286,6 +286,21 @@ def test_a_publish_that_fails_leaves_no_record(new_stack):
     assert stack.redis.client.keys("budget:*") == []
 
 
+def test_a_publish_that_fails_leaves_the_ending_that_it_would_have_reopened(new_stack):
+    stack = new_stack(kind="redis")
+    stack.worker()
+    done, failed = job.delay(), job.delay("fail")
+    statuses = [stack.settled(done), stack.settled(failed)]
+    stack.connect(broker_url="memory://", broker_transport="tests.celery.test_workflows:Refusing")
+    for result in (done, failed):
+        with pytest.raises(OperationalError):
+            job.apply_async(task_id=result.id, retry=False)
+    assert [bt.status(done.id), bt.status(failed.id)] == statuses
+    assert stack.app.AsyncResult(done.id).get(timeout=5) == "done"
+    with pytest.raises(ValueError):
+        stack.app.AsyncResult(failed.id).get(timeout=5)
+
+
 class Refusing(memory.Transport):
     class Channel(memory.Channel):
         def basic_publish(self, *args, **kwargs):

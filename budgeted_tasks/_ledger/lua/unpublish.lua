@@ -1,7 +1,9 @@
 -- Take back a send that the broker did not accept.
 -- args: tag, gen, before (the record as it was), origin, steps (tags).
+-- Reply: undone (false if the message has reached a worker after all).
 local rec = load(args.tag)
-if rec and rec.gen == args.gen and rec.ran ~= args.gen and not final(rec) then
+local undone = rec ~= nil and rec.gen == args.gen and rec.ran ~= args.gen and not final(rec)
+if undone then
   if args.before then
     local old = cjson.decode(args.before)
     old.kept, old.body = rec.kept, rec.body
@@ -19,4 +21,4 @@ for _, tag in ipairs(args.steps or {}) do
     remove(step)
   end
 end
-return reply({})
+return reply({undone = undone})
