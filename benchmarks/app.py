@@ -1,38 +1,20 @@
 """The Celery app of each side. The same tasks run on all of them, with default settings.
 
 "stock" never imports the library, "plain" calls `install` and no more, and "ours" also gives each
-task `base=BudgetedTask, budget="10m"`. "floor" is "stock" with three empty round trips for a task.
+task `base=BudgetedTask, budget="10m"`. "pings" and "scripts" are "stock" with a floor's base class.
 """
 
 import sys
 import time
 import timeit
-from functools import cached_property
 
-from celery import Celery, Task, signals
+from celery import Celery, signals
 from celery.contrib.abortable import AbortableTask
 
 from . import work
+from .floors import FLOORS
 
 WITH_LIBRARY = ("plain", "ours")
-
-
-class FloorTask(Task):
-    """The least that any record of a task's send, start and end can cost: a PING at each."""
-
-    @cached_property
-    def _connection(self):
-        return work.client.connection_pool.get_connection()
-
-    def _ping(self, *_):
-        self._connection.send_packed_command([b"PING\r\n"], check_health=False)
-        self._connection.read_response()
-
-    before_start = after_return = _ping
-
-    def apply_async(self, *args, **options):
-        self._ping()
-        return super().apply_async(*args, **options)
 
 
 def library_imported():
@@ -43,7 +25,7 @@ def make_app(side, url, settings):
     app = Celery("benchmarks", broker=url, backend=url)
     app.conf.update(settings)
     work.connect(url)
-    options = {"base": FloorTask} if side == "floor" else {}
+    options = {"base": FLOORS[side]} if side in FLOORS else {}
     if side in WITH_LIBRARY:
         import budgeted_tasks as bt
 

@@ -46,10 +46,11 @@ def short(plan):
 
 
 def floor(plan):
-    """What is left of stock Celery's rate after three round trips that do nothing."""
-    compare = partial(_compare, plan, target=None, workload=sender.tasks, side="floor")
-    yield from compare("Three PINGs for each empty task", count=plan.size(2000, 50))
-    yield from compare("Three PINGs for each 10 ms task", count=plan.size(300, 100), seconds=0.01)
+    """What is left of stock Celery's rate after three PINGs, or the three scripts alone."""
+    for side, calls in (("pings", "Three PINGs"), ("scripts", "The three scripts")):
+        compare = partial(_compare, plan, target=None, workload=sender.tasks, side=side)
+        yield from compare(f"{calls} for each empty task", count=plan.size(2000, 50))
+        yield from compare(f"{calls} for each 10 ms task", count=plan.size(300, 100), seconds=0.01)
 
 
 def chains(plan):
