@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
+from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ._scopes import clock, values
@@ -30,6 +31,9 @@ _HEADERS = [("content-type", "text/plain; charset=utf-8"), ("content-length", st
 _STATUS = "504 Gateway Timeout"
 #: The last two send a file, on servers that have those extensions of ASGI.
 _BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+
+#: The ASGI requests that are over.
+_over: WeakSet[Run] = WeakSet()
 
 
 def inherit() -> Budget:
@@ -149,6 +153,10 @@ class ASGIMiddleware:
         self._own = values.limit(budget, "budget")
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        # uvicorn starts a request in the context in which its connection last resumed reading,
+        # which can be that of the request before.
+        if (outer := current.get()) and outer.run in _over:
+            current.set(None)
         seconds = math.inf
         if scope["type"] == "http":
             headers = _header(scope, b"budget-ms"), _header(scope, b"grpc-timeout")
@@ -189,6 +197,9 @@ class ASGIMiddleware:
                 raise
             _log(error)
             return False
+        finally:
+            if scope.parent is None:
+                _over.add(scope.run)
         return True
 
 

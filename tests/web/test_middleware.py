@@ -1,6 +1,7 @@
 """Both middlewares, behind real servers."""
 
 import asyncio
+import contextvars
 import http.client
 import math
 import queue
@@ -183,6 +184,34 @@ def test_work_after_the_response_and_other_protocols_are_not_limited(kind, last)
 
     asyncio.run(web.ASGIMiddleware(app, budget=0.01)({"type": kind, "headers": []}, None, send))
     assert left == [math.inf]
+
+
+@pytest.mark.parametrize("headers", [[], [(b"budget-ms", b"50000")]])
+@pytest.mark.parametrize("first", [504, 200])
+def test_a_request_inherits_no_limit_from_the_last_on_its_connection(first, headers):
+    contexts, statuses = [], []
+
+    async def app(scope, receive, send):
+        if contexts:
+            assert bt.remaining() > 40
+        else:
+            with bt.stage("upload", budget=1):
+                # Where uvicorn resumes reading, and so where it starts the next request.
+                contexts.append(contextvars.copy_context())
+            if first == 504:
+                await asyncio.sleep(60)
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body"})
+
+    async def send(message):
+        statuses.append(message.get("status"))
+
+    def serve(headers):
+        asyncio.run(web.ASGIMiddleware(app)({"type": "http", "headers": headers}, None, send))
+
+    serve([(b"budget-ms", b"300" if first == 504 else b"50000")])
+    contexts[0].run(serve, headers)
+    assert statuses == [first, None, 200, None]
 
 
 @pytest.mark.parametrize("middleware", [web.WSGIMiddleware, web.ASGIMiddleware])
