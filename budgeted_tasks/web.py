@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -18,6 +18,8 @@ from ._scopes.scope import DeadlineExceeded, Run, Scope, budget_title, current
 from ._scopes.values import Duration
 
 __all__ = ["ASGIMiddleware", "WSGIMiddleware", "inherit"]
+
+T = TypeVar("T")
 
 logger = logging.getLogger("budgeted_tasks.web")
 
@@ -95,20 +97,28 @@ class _Reply:
 
     def __init__(self, scope: Scope, start_response: StartResponse) -> None:
         self._scope = scope
+        #: Differs while the body is suspended inside a block of its own.
+        self._innermost: Scope | None = scope
         self._start_response = start_response
         self._started = False
         self._body: Iterable[bytes] = ()
 
     def start(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterable[bytes]:
         try:
-            with self._scope:
-                self._body = body = app(environ, self._note_start)
+            self._body = self._run(lambda: app(environ, self._note_start))
         except Exception as error:
             return [self._time_out(error)]
         # Servers treat these specially, to count a length or to use sendfile.
-        if type(body) in (list, tuple, environ.get("wsgi.file_wrapper")):
-            return body
+        if type(self._body) in (list, tuple, environ.get("wsgi.file_wrapper")):
+            return self._body
         return self
+
+    def _run(self, work: Callable[[], T]) -> T:
+        with self._scope:
+            current.set(self._innermost)
+            result = work()
+            self._innermost = current.get()
+        return result
 
     def _note_start(self, *args: Any, **kwargs: Any) -> Any:
         self._started = True
@@ -116,13 +126,8 @@ class _Reply:
 
     def __iter__(self) -> Iterator[bytes]:
         try:
-            with self._scope:
-                chunks = iter(self._body)
-            while True:
-                with self._scope:
-                    chunk = next(chunks, None)
-                if chunk is None:
-                    return
+            chunks = self._run(lambda: iter(self._body))
+            while (chunk := self._run(lambda: next(chunks, None))) is not None:
                 yield chunk
         except Exception as error:
             yield self._time_out(error)

@@ -151,6 +151,18 @@ def test_without_a_limit_or_a_header_there_is_no_budget():
     assert app.test_client().get("/left").text == "inf"
 
 
+def test_a_stage_in_a_wsgi_body_keeps_its_limit_from_chunk_to_chunk():
+    def app(*_):
+        with bt.stage("export", budget=50):
+            yield bt.remaining()
+            yield bt.remaining()
+        yield bt.remaining()
+
+    body = web.WSGIMiddleware(app, budget=600)({}, None)
+    seen = [(left <= 50, bt.remaining()) for left in body]
+    assert seen == [(True, math.inf), (True, math.inf), (False, math.inf)]
+
+
 def test_a_wsgi_body_is_closed():
     closed = []
 
