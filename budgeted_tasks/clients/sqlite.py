@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import sqlite3
 import threading
 from collections.abc import Generator, Iterator
@@ -21,6 +22,8 @@ C = TypeVar("C", bound=sqlite3.Connection)
 _STALE_AFTER = 0.01
 #: How often, after the stop, the alarm looks for a statement to interrupt. A shield may hold one.
 _LOOK_EVERY = 0.005
+
+_SETS_BUSY_TIMEOUT = re.compile(r"""\bbusy_timeout\s*[=(]\s*['"]?(\d+)""", re.IGNORECASE)
 
 
 @contextmanager
@@ -181,6 +184,10 @@ class _Watch:
         if here is not None and here.stops_at > scope.stops_at:
             scope = here  # A shield.
         self._verb = _sql.verb(statement)
+        if self._verb == "pragma" and (own := _SETS_BUSY_TIMEOUT.search(statement)):
+            # It took effect when it was compiled.
+            self._own_ms = self._busy_ms = int(own[1])
+            self._busy_set_at = -math.inf
         self._running = scope
         if self._verb in _sql.UNWINDING:
             self._running = None

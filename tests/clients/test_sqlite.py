@@ -122,6 +122,20 @@ def test_a_shorter_timeout_of_the_users_gives_sqlites_error(connection, locker):
         connection.execute("INSERT INTO items VALUES (1)")
 
 
+@pytest.mark.parametrize(
+    ("pragma", "own"),
+    [("PRAGMA busy_timeout = 20", 20), ("pragma main.BUSY_TIMEOUT(90000);", 90_000)],
+)
+def test_a_timeout_that_is_set_in_the_block_is_the_connections_own(connection, pragma, own):
+    def in_force():
+        return connection.execute("PRAGMA busy_timeout").fetchone()[0]
+
+    with bt.budget(30), bounded(connection):
+        connection.execute(pragma)
+        assert 0 < in_force() <= min(own, 30_000)
+    assert in_force() == own
+
+
 def test_a_soft_time_limit_is_never_lost_in_the_trace_callback(connection, request):
     gc.disable()  # Python itself loses a signal's exception in a collected object's callbacks.
     request.addfinalizer(gc.enable)
