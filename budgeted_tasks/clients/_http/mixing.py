@@ -11,6 +11,12 @@ def mixed(first: type, second: type) -> Any:
         if issubclass(one, other):
             return one
     if (first, second) not in _made:
-        # Error messages show the class's name, and should read as the library's do.
-        _made[first, second] = type(second.__name__, (first, second), {})
+        # Error messages show the class's name, and should read as the library's do. Pickle cannot
+        # find it by that name.
+        body = {"__reduce__": lambda self: (_blank, (first, second), self.__getstate__())}
+        _made[first, second] = type(second.__name__, (first, second), body)
     return _made[first, second]
+
+
+def _blank(first: type, second: type) -> object:
+    return object.__new__(mixed(first, second))

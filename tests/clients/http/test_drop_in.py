@@ -58,6 +58,19 @@ def test_a_session_and_its_responses_can_be_pickled(server):
     assert (response.text, response.trace.limits) == ("ok", {"total": 30})
 
 
+class Signing(requests.adapters.HTTPAdapter):
+    def add_headers(self, request, **_):
+        request.headers["Signature"] = "ours"
+
+
+def test_a_session_with_a_users_own_adapter_can_be_pickled(server):
+    session = Session(total=30)
+    session.mount("http://", Signing())
+    with pickle.loads(pickle.dumps(session)) as copy:
+        response = copy.get(f"{server.url}/ok")
+    assert (response.request.headers["Signature"], response.trace.limits) == ("ours", {"total": 30})
+
+
 def test_a_users_own_adapter_keeps_its_ways_and_gains_the_budget(server):
     class Own(requests.adapters.HTTPAdapter):
         def cert_verify(self, *args):
