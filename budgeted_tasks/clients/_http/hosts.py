@@ -14,7 +14,9 @@ _NAME = re.compile(r"(\*\.)?[\w.:-]+")
 
 
 def parse(names: str | Iterable[str]) -> Hosts:
-    return frozenset(map(_parse_one, names.split(",") if isinstance(names, str) else names))
+    if isinstance(names, str):
+        names = names.split(",")
+    return frozenset(map(_parse_one, names if isinstance(names, Iterable) else [names]))
 
 
 def _parse_one(name: str) -> tuple[str, int | None]:

@@ -222,3 +222,5 @@ def test_hosts_are_read_as_people_type_them(library, server, names, expected):
 def test_a_bad_host_is_refused_by_name(library, name):
     with pytest.raises(ValueError, match="send_budget_to takes host names"):
         library.client(send_budget_to=[name])
+    with pytest.raises(ValueError, match="send_budget_to takes host names"):
+        library.client(send_budget_to=name)
