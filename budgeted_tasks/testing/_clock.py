@@ -22,16 +22,18 @@ class FakeClock:
     def __init__(self) -> None:
         self._now, self._epoch = clock.now(), clock.epoch
         self._lock = threading.Lock()
+        #: One for each `with` block that is open: the fixture's, and the kit's inside it.
+        self._exits: list[ExitStack] = []
 
     def __enter__(self) -> Self:
-        self._exits = ExitStack()
-        self._exits.enter_context(
+        self._exits.append(ExitStack())
+        self._exits[-1].enter_context(
             mock.patch.multiple(clock, now=lambda: self._now, wait=self._wait, epoch=self._epoch)
         )
         return self
 
     def __exit__(self, *_error: object) -> None:
-        self._exits.close()
+        self._exits.pop().close()
 
     def now(self) -> datetime:
         """The present, for a `deadline=` or an `eta=`."""

@@ -51,7 +51,7 @@ class Kit:
     def __init__(self, app: Any = None, *, clock: FakeClock | None = None) -> None:
         self._binding = binding_of(app)
         self.app = self._binding.app
-        self.clock, self._own_clock = clock or FakeClock(), clock is None
+        self.clock = clock or FakeClock()
         #: Messages by the time when they are due, then in the order in which they were sent.
         self._queue: list[tuple[float, int, dict[str, Any]]] = []
         self._order = itertools.count()
@@ -64,8 +64,7 @@ class Kit:
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            if self._own_clock:
-                exits.enter_context(self.clock)
+            exits.enter_context(self.clock)
             self._take_over_app(exits)
             self._take_over_ledger(exits)
             exits.enter_context(mock.patch.object(Broker, "deliver", self._enqueue, create=True))

@@ -8,7 +8,7 @@ import pytest
 from celery import Celery, chord, current_app
 
 import budgeted_tasks as bt
-from budgeted_tasks.testing import Kit
+from budgeted_tasks.testing import FakeClock, Kit
 from tests.harness.processes import ROOT
 from tests.testing import tasks
 from tests.testing.tasks import careful, plain, sleeper, staged, world
@@ -40,6 +40,13 @@ def test_the_clock_works_without_the_kit(budget_clock):
         budget_clock.advance(timedelta(minutes=2))
         assert woken.wait(30)
         bt.safe_point()
+
+
+def test_a_clock_that_is_given_to_the_kit_is_the_one_that_budgets_count():
+    clock = FakeClock()
+    with Kit(tasks.app, clock=clock), bt.budget("1h"):
+        clock.advance("59m")
+        assert bt.remaining() == pytest.approx(60)
 
 
 def test_a_task_expires_in_the_queue(budget_kit):
