@@ -1,14 +1,30 @@
-"""What the kit puts in the place of the broker and of the ledger's Redis."""
+"""What the kit puts in the place of the broker, the result backend and the ledger's Redis."""
 
-from collections.abc import Callable
+# mypy: allow-untyped-calls
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
+from unittest import mock
 
+import celery
 import fakeredis
+from celery import signals
+from celery.backends.cache import CacheBackend
+from kombu import pools
+from kombu.connection import Connection
 from kombu.transport import memory
 
+from .._celery import plain, sender
+from .._celery.binding import Binding
+from .._celery.settings import Server
 from .._ledger.ledger import Kept, Ledger, Record
 from .._ledger.presence import Presence
 from ._clock import FakeClock
+
+#: Stands around each call to the ledger. Takes the script's name, its arguments and the call.
+Around = Callable[[str, Record, Callable[[], Record]], Record]
+Deliver = Callable[[dict[str, Any]], object]
 
 # fakeredis has no way to set its clock, so each script is handed the time among its arguments.
 _FAKE_TIME = """
@@ -21,15 +37,9 @@ end}, {__index = redis})
 
 
 class FakeLedger(Ledger):
-    """The real scripts on fakeredis. `around` stands around each call: it takes the script's name,
-    its arguments and the call itself."""
+    """The real scripts on fakeredis."""
 
-    def __init__(
-        self,
-        clock: FakeClock,
-        around: Callable[[str, Record, Callable[[], Record]], Record],
-        **settings: Any,
-    ) -> None:
+    def __init__(self, clock: FakeClock, around: Around, **settings: Any) -> None:
         super().__init__(fakeredis.FakeRedis(server=fakeredis.FakeServer()), **settings)
         self._clock, self._around = clock, around
 
@@ -77,4 +87,61 @@ class Broker(memory.Transport):
 
     Channel = _Channel
     #: Set by the kit that is in use.
-    deliver: ClassVar[Callable[[dict[str, Any]], object]]
+    deliver: ClassVar[Deliver]
+
+
+@contextmanager
+def take_over_app(binding: Binding, clock: FakeClock, deliver: Deliver) -> Iterator[CacheBackend]:
+    """Make the app current, and have it send to `deliver` and store in the backend yielded."""
+    app, conf = binding.app, binding.app.conf
+    backend = CacheBackend(app=app, backend="memory")
+    plain.adapt_backend(binding, backend)
+    if celery.VERSION < (5, 7):
+        signals.task_prerun.connect(sender.note_next_steps)
+
+    def connect(*_args: Any, **_options: Any) -> Any:
+        return Connection(transport=Broker)
+
+    # A subclass, since settings would lose to environment variables and to what is cached.
+    replaced = {
+        "backend": backend,
+        "pool": pools.connections[connect()],
+        "connection_for_read": connect,
+        "connection_for_write": connect,
+        "now": lambda app: clock.now().astimezone(app.timezone),
+    }
+    with ExitStack() as exits:
+        exits.enter_context(mock.patch.object(Broker, "deliver", deliver, create=True))
+        exits.callback(setattr, app, "__class__", type(app))
+        app.__class__ = type(type(app).__name__, (type(app),), replaced)
+        for part in ("amqp", "control", "events"):  # Each keeps connections, so it is made anew.
+            exits.callback(_put_back, vars(app), part, vars(app).pop(part, None))
+        # Under a namespace, as with Django, the prefixed name comes first.
+        for name in ("task_always_eager", f"{app.namespace}_TASK_ALWAYS_EAGER"):
+            exits.callback(_put_back, conf.changes, name, conf.changes.get(name))
+            conf.changes[name] = False
+        exits.callback(celery.current_app.set_current)
+        app.set_current()
+        yield backend
+
+
+@contextmanager
+def take_over_ledger(
+    binding: Binding, clock: FakeClock, around: Around
+) -> Iterator[tuple[Ledger, Presence]]:
+    settings = binding.settings
+    ledger = FakeLedger(
+        clock, around, prefix="budget:", lease=settings.lease, retention=settings.retention
+    )
+    presence = StillPresence(ledger)
+    # With no subscription, each attempt asks the ledger before it ends: a killed one cannot.
+    presence.listening.clear()
+    server = Server(ledger.client, ledger.prefix, shared=False)
+    with mock.patch.dict(vars(binding), server=server, ledger=ledger, _presence=presence):
+        yield ledger, presence
+
+
+def _put_back(mapping: Any, name: str, value: object) -> None:
+    mapping.pop(name, None)
+    if value is not None:
+        mapping[name] = value

@@ -12,29 +12,24 @@ from functools import partial, wraps
 from typing import Any, Self
 from unittest import mock
 
-import celery
 import pytest
-from celery import signals
 from celery.app.trace import build_tracer
-from celery.backends.cache import CacheBackend
 from celery.exceptions import Reject
 from celery.worker.request import Request
-from kombu import pools, serialization
-from kombu.connection import Connection
+from kombu import serialization
 from kombu.message import Message
 from kombu.utils.functional import LRUCache
 
-from .._celery import cancelling, messages, plain, private, reaper, sender
+from .._celery import cancelling, messages, private, reaper
 from .._celery.binding import binding_of
 from .._celery.calls import status
 from .._celery.endings import Ending
 from .._celery.lease import BRIEFING, Briefing
-from .._celery.settings import Server
 from .._ledger.ledger import BATCH, Record
 from .._scopes import blocks, clock
 from .._scopes.lineage import tag_of
 from ._clock import FakeClock
-from ._doubles import Broker, FakeLedger, StillPresence
+from ._doubles import take_over_app, take_over_ledger
 from ._points import Action, Crash, Plan, Point, Points
 
 _WORKER = "kit@test"
@@ -65,9 +60,12 @@ class Kit:
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             exits.enter_context(self.clock)
-            self._take_over_app(exits)
-            self._take_over_ledger(exits)
-            exits.enter_context(mock.patch.object(Broker, "deliver", self._enqueue, create=True))
+            self._backend = exits.enter_context(
+                take_over_app(self._binding, self.clock, self._enqueue)
+            )
+            self._ledger, self._presence = exits.enter_context(
+                take_over_ledger(self._binding, self.clock, self._ledger_call)
+            )
             exits.enter_context(mock.patch.object(self, "_entered", True))
             self._exits = exits.pop_all()
         self._reset()
@@ -75,54 +73,6 @@ class Kit:
 
     def __exit__(self, *_error: object) -> None:
         self._exits.close()
-
-    def _take_over_app(self, exits: ExitStack) -> None:
-        app, conf = self.app, self.app.conf
-        self._backend = CacheBackend(app=app, backend="memory")
-        plain.adapt_backend(self._binding, self._backend)
-        if celery.VERSION < (5, 7):
-            signals.task_prerun.connect(sender.note_next_steps)
-
-        def connect(*_args: Any, **_options: Any) -> Any:
-            return Connection(transport=Broker)
-
-        # A subclass, since settings would lose to environment variables and to what is cached.
-        replaced = {
-            "backend": self._backend,
-            "pool": pools.connections[connect()],
-            "connection_for_read": connect,
-            "connection_for_write": connect,
-            "now": lambda app: self.clock.now().astimezone(app.timezone),
-        }
-        exits.callback(setattr, app, "__class__", type(app))
-        app.__class__ = type(type(app).__name__, (type(app),), replaced)
-        for part in ("amqp", "control", "events"):  # Each keeps connections, so it is made anew.
-            exits.callback(_put_back, vars(app), part, vars(app).pop(part, None))
-        # Under a namespace, as with Django, the prefixed name comes first.
-        for name in ("task_always_eager", f"{app.namespace}_TASK_ALWAYS_EAGER"):
-            exits.callback(_put_back, conf.changes, name, conf.changes.get(name))
-            conf.changes[name] = False
-        exits.callback(celery.current_app.set_current)
-        app.set_current()
-
-    def _take_over_ledger(self, exits: ExitStack) -> None:
-        settings = self._binding.settings
-        self._ledger = ledger = FakeLedger(
-            self.clock,
-            self._ledger_call,
-            prefix="budget:",
-            lease=settings.lease,
-            retention=settings.retention,
-        )
-        self._presence = StillPresence(ledger)
-        # With no subscription, each attempt asks the ledger before it ends: a killed one cannot.
-        self._presence.listening.clear()
-        server = Server(ledger.client, ledger.prefix, shared=False)
-        exits.enter_context(
-            mock.patch.dict(
-                vars(self._binding), server=server, ledger=ledger, _presence=self._presence
-            )
-        )
 
     def _reset(self) -> None:
         self._queue.clear()
@@ -291,7 +241,7 @@ class Kit:
             raw["properties"]["delivery_info"]["redelivered"] = True
             self._enqueue(raw)
 
-    def _act(self, action: str, point: Point) -> None:
+    def _act(self, action: Action, point: Point) -> None:
         assert self._running is not None
         if action == "cancel":
             cancelling.store(self._binding, [tag_of(self._running)], reason=point.text)
@@ -321,9 +271,3 @@ class Kit:
 
 def _same_place(point: Point, other: Point) -> bool:
     return point.place == other.place
-
-
-def _put_back(mapping: Any, name: str, value: object) -> None:
-    mapping.pop(name, None)
-    if value is not None:
-        mapping[name] = value

@@ -36,7 +36,7 @@ class Points:
     names. The points are the safe points, the entry of each stage, the moments before progress is
     saved, both sides of each effect, and each task's return."""
 
-    def __init__(self, plan: Plan | None, act: Callable[[str, Point], None]) -> None:
+    def __init__(self, plan: Plan | None, act: Callable[[Action, Point], None]) -> None:
         self.plan, self._act = plan, act
         self.passed: list[Point] = []
         self.safe_points = 0
