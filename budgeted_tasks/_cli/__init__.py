@@ -4,14 +4,14 @@ Celery imports this for every one of its commands, workers included. So each com
 module that does its work, and with it Rich, only when it runs.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 from celery import Celery
 from celery.bin.base import handle_preload_options
 
-from .options import Command, Filter, duration, filters, pass_app, states
+from .command import Command, pass_app
+from .options import Filter, as_json, duration, filters, limit, states
 
 
 @click.group()
@@ -22,18 +22,6 @@ def budget(context: click.Context, /, **_preload: object) -> None:
 
 
 budget.command_class = Command
-
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def limit(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return click.option(
-        "--limit",
-        type=click.IntRange(min=0),
-        default=default,
-        metavar="N",
-        help=f"Only the newest N tasks; 0 for all. Default: {default}.",
-    )
 
 
 @budget.command()

@@ -12,7 +12,7 @@ from celery import Celery
 
 from .._celery import calls
 from .._ledger.status import Status
-from .options import Failure
+from .command import Failure
 
 MAX_ID = 1000
 MAX_INPUT = 10 * 2**20

@@ -1,81 +1,18 @@
-"""What the commands share: their app, their options, and how they fail."""
+"""The options that several commands take."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import wraps
 from itertools import islice
 from typing import Any
 
 import click
-import redis
 from celery import Celery
-from celery.exceptions import ImproperlyConfigured
-from kombu.exceptions import OperationalError
 
 from .._celery import calls
-from .._celery.binding import NOT_INSTALLED, installed
-from .._ledger.ledger import LedgerUnavailable
 from .._ledger.status import STATES, Status
 from .._scopes import values
-from .words import inert
-
-
-class Failure(click.ClickException):
-    def __init__(self, message: object) -> None:
-        super().__init__(inert(str(message)))
-
-
-class Unavailable(Failure):
-    exit_code = 69  # From sysexits.h, as in Celery's own commands.
-
-
-class Misconfigured(Failure):
-    exit_code = 78
-
-
-class Command(click.Command):
-    """Ends with one line, not a traceback, for all that an operator can put right."""
-
-    def invoke(self, context: click.Context) -> Any:
-        try:
-            return super().invoke(context)
-        except LedgerUnavailable as error:
-            raise Unavailable(error) from error
-        except (OperationalError, redis.RedisError) as error:
-            message = f"The broker or the result backend is unavailable: {error}"
-            raise Unavailable(message) from error
-        except ImproperlyConfigured as error:
-            raise Misconfigured(error) from error
-        except ValueError as error:  # How the library refuses a request.
-            raise Failure(error) from error
-
-
-def pass_app(command: Callable[..., None]) -> Callable[..., None]:
-    @wraps(command)
-    def with_app(**options: Any) -> None:
-        command(_loaded(click.get_current_context().obj.app), **options)
-
-    return with_app
-
-
-def _loaded(app: Celery) -> Celery:
-    """The app as a worker has it. This is also what sets Django up."""
-    try:
-        with redirect_stdout(sys.stderr):  # A module that prints must not spoil `--json`.
-            app.loader.import_default_modules()
-            app.finalize()
-        if binding := installed(app):
-            _ = binding.ledger  # Reads the settings.
-    except ImproperlyConfigured:
-        raise
-    except Exception as error:
-        message = f"The app cannot be loaded: {type(error).__name__}: {error}"
-        raise ImproperlyConfigured(message) from error
-    if binding is None:
-        raise ImproperlyConfigured(f"{NOT_INSTALLED}, and name that app: celery -A proj budget")
-    return app
 
 
 def duration(text: str) -> float:
@@ -162,3 +99,15 @@ states = click.option(
     metavar="STATE[,...]",
     help=f"Only tasks in one of these states: {', '.join(STATES)}.",
 )
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def limit(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--limit",
+        type=click.IntRange(min=0),
+        default=default,
+        metavar="N",
+        help=f"Only the newest N tasks; 0 for all. Default: {default}.",
+    )

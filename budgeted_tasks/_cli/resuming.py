@@ -9,7 +9,7 @@ from .._celery import calls, resuming
 from .._ledger.status import Status
 from .._resuming.calls import ABSENT
 from . import output, words
-from .options import Failure
+from .command import Failure
 
 
 def resume(app: Celery, status: Status, *, budget: float | None, fresh: bool) -> None:

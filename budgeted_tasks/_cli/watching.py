@@ -17,7 +17,8 @@ from .._celery import calls
 from .._ledger.ledger import LedgerUnavailable
 from .._ledger.status import Status
 from . import output, tree, words
-from .options import Failure, Filter
+from .command import Failure
+from .options import Filter
 
 INTERVAL = 0.5
 #: Of each live state, so that watching a backlog puts no load on Redis.
