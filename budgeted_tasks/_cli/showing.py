@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from celery import Celery
@@ -129,5 +129,5 @@ def _next(status: Status) -> Iterator[str]:
         if status.uncertain:
             yield f"budget resolve {id} KEY --happened (or --absent)"
         if status.queued_at:
-            late = status.deadline is not None and status.deadline <= datetime.now(UTC)
+            late = status.deadline is not None and status.deadline <= words.now()
             yield f"budget resume {id}" + (" --budget DURATION" if late else "")

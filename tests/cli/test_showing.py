@@ -1,10 +1,13 @@
 import re
 import socket
 import uuid
+from dataclasses import replace
 
 from celery import chain, chord
 
 import budgeted_tasks as bt
+from budgeted_tasks._cli import showing
+from budgeted_tasks.testing import FakeClock
 from tests.cli.tasks import fan_out, fetch, import_orders, quick
 
 
@@ -87,6 +90,14 @@ def test_a_block_and_a_group_show_their_tasks(shop, cli):
         assert section(shown, "Workflow")[0] == f"group {body.parent.id}"
         assert shown.count("shop.quick[") == count
     assert cli("show", body).stdout.count("shop.quick[") == 3
+
+
+def test_whether_a_resume_needs_a_new_budget_goes_by_the_ledgers_clock():
+    with FakeClock() as clock:
+        stopped = bt.Status("7f3a", "cancelled", resumable=True, queued_at=clock.now())
+        clock.advance("1h")
+        stopped = replace(stopped, deadline=clock.now())
+        assert list(showing._next(stopped)) == ["budget resume 7f3a --budget DURATION"]
 
 
 def test_an_unknown_id_is_an_error_for_every_command(cli):
