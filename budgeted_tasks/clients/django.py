@@ -11,7 +11,7 @@ from django.utils.connection import ConnectionProxy
 
 from .._scopes.calls import safe_point
 from .._scopes.scope import Stopped, current
-from . import _sql
+from . import _drivers
 from ._blocking import abandonable
 
 __all__ = ["bounded"]
@@ -32,13 +32,13 @@ def bounded(connection: Any = DEFAULT_DB_ALIAS) -> Iterator[Any]:
             f"got {type(connection).__name__}"
         )
     driver = getattr(database, "Database", None)
-    client = _sql.client_for(driver.__name__ if driver else "no driver")
+    client = _drivers.client_for(driver.__name__ if driver else "no driver")
     safe_point()
     with ExitStack() as stack:
         if not any(isinstance(wrapper, _Block) for wrapper in database.execute_wrappers):
             _Block(database, client).enter(stack)
         elif database.connection is not None and client == "sqlite":
-            stack.enter_context(_sql.cover(client, database.connection))
+            stack.enter_context(_drivers.cover(client, database.connection))
         yield database
 
 
@@ -70,13 +70,13 @@ class _Block:
         stack.callback(database.execute_wrappers.remove, self)
         stack.push(self._cover)
         if database.connection is not None:
-            self._cover.enter_context(_sql.cover(self._client, database.connection))
+            self._cover.enter_context(_drivers.cover(self._client, database.connection))
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
         if self._client != "sqlite":
             return execute(sql, *rest)
         # Again, so that SQLite obeys this statement's stage, and raises `Stopped` inside it.
-        with _sql.cover(self._client, self._database.connection):
+        with _drivers.cover(self._client, self._database.connection):
             return execute(sql, *rest)
 
     def _connect(self, plain: Callable[[Any], Any], parameters: Any) -> Any:
@@ -86,7 +86,7 @@ class _Block:
             pool = getattr(self._database, "pool", None)
             release = pool.putconn if pool else lambda connection: connection.close()
             connection = abandonable(partial(plain, parameters), release)
-        self._cover.enter_context(_sql.cover(self._client, connection, self._scope))
+        self._cover.enter_context(_drivers.cover(self._client, connection, self._scope))
         return connection
 
     def _commit(self, plain: Callable[[], None]) -> None:
@@ -94,7 +94,7 @@ class _Block:
         if database.connection is None:
             return plain()
         try:
-            with _sql.cover(self._client, database.connection):
+            with _drivers.cover(self._client, database.connection):
                 plain()
         except Stopped:
             # As `atomic` does after a `DatabaseError`. It also forgets the `on_commit` callbacks.
@@ -107,7 +107,7 @@ class _Block:
     def _rollback(self, plain: Callable[[], None]) -> None:
         # A block of its own clears an interrupt of SQLite's, which would fail the rollback.
         connection = self._database.connection
-        with _sql.cover(self._client, connection) if connection else nullcontext():
+        with _drivers.cover(self._client, connection) if connection else nullcontext():
             plain()
 
     def _close(self, plain: Callable[[], None]) -> None:

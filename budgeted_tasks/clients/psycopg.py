@@ -19,7 +19,7 @@ from psycopg.pq import TransactionStatus as Status
 
 from .._scopes.calls import on_stop, safe_point
 from .._scopes.scope import Scope, Stopped, current
-from . import _sql
+from . import _verbs
 from ._blocking import abandonable
 from ._postgres.interrupt import abandon, listening, watched
 from ._postgres.limit import CHECK, ServerLimit
@@ -174,7 +174,7 @@ class _BoundedWait:
             elif kind is UNWIND:
                 self._limit.doubt()
             if kind.statement and self._status != Status.ACTIVE:
-                reads = _sql.verb(text) in _sql.READING
+                reads = _verbs.of(text) in _verbs.READING
                 self._commits_itself = kind is QUERY and self._between_transactions and not reads
             if commits or (kind is QUERY and self._commits_itself):
                 scope.run.writes_sent += 1
@@ -233,7 +233,7 @@ class _BoundedWait:
             self._between_transactions
             and self._is_pooled()
             and gen.__name__ == "_execute_gen"
-            and _sql.verb(text) in _TRANSACTIONAL_VERBS
+            and _verbs.of(text) in _TRANSACTIONAL_VERBS
             and ";" not in text.rstrip("; \t\r\n")
         )
 

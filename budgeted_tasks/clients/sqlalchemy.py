@@ -20,7 +20,7 @@ from sqlalchemy.util.queue import Empty
 
 from .._scopes.calls import safe_point
 from .._scopes.scope import Scope, Stopped, current
-from . import _sql
+from . import _drivers, _verbs
 from ._blocking import abandonable
 from .sqlite import caused_by_stop
 
@@ -75,7 +75,7 @@ def _engines(target: object) -> set[Engine]:
 def _bounded(engine: Engine) -> Iterator[None]:
     dialect = engine.dialect
     driver = "asyncio" if dialect.is_async else dialect.loaded_dbapi.__name__
-    block = _Block(dialect, _sql.client_for(driver), current.get())
+    block = _Block(dialect, _drivers.client_for(driver), current.get())
     safe_point()
     with _hooking:
         _hook(engine, block.client)
@@ -125,7 +125,7 @@ def _cover(block: _Block, connection: object) -> None:
     key = id(connection)
     if key not in _covers:
         cover = ExitStack()
-        cover.enter_context(_sql.cover(block.client, connection, block.scope))
+        cover.enter_context(_drivers.cover(block.client, connection, block.scope))
         cover.callback(_covers.pop, key)
         cover.callback(block.covers.discard, cover)
         _covers[key] = cover
@@ -145,12 +145,12 @@ def _execute(
     block, context = _block_on(dialect), kw.get("context", rest[-1] if rest else None)
     if block is None or not isinstance(context, ExecutionContext):
         return plain(cursor, statement, *rest, **kw)
-    if _sql.verb(statement) not in _sql.UNWINDING:
+    if _verbs.of(statement) not in _verbs.UNWINDING:
         safe_point()
     connection = context.root_connection.connection.dbapi_connection
     _cover(block, connection)
     # Again, so that SQLite obeys this statement's stage, and raises `Stopped` inside it.
-    with _sql.cover(block.client, connection):
+    with _drivers.cover(block.client, connection):
         return plain(cursor, statement, *rest, **kw)
 
 
@@ -159,14 +159,14 @@ def _end_transaction(dialect: Dialect, plain: Callable[[Any], None], pooled: Any
     connection = getattr(pooled, "dbapi_connection", None)
     if block is None or connection is None:
         return plain(pooled)
-    with _sql.cover(block.client, connection):
+    with _drivers.cover(block.client, connection):
         return plain(pooled)
 
 
 def _ping(dialect: Dialect, plain: Callable[[Any], bool], connection: Any) -> bool:
     if _block_on(dialect) is None:
         return plain(connection)
-    with _sql.cover("psycopg", connection):
+    with _drivers.cover("psycopg", connection):
         return plain(connection)
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from .._scopes import clock
 from .._scopes.calls import on_stop, safe_point
 from .._scopes.scope import Scope, Stopped, current
-from . import _sql
+from . import _verbs
 
 __all__ = ["bounded"]
 
@@ -108,7 +108,7 @@ class _Watch:
             refused, self._refused = self._refused, False
             stopped = error is not None and caused_by_stop(error) and _is_stopped(scope)
             # The error may be that of a commit, or of the rollback that followed another error.
-            ending = self._verb in _sql.COMMITTING or (error and _struck_twice(error))
+            ending = self._verb in _verbs.COMMITTING or (error and _struck_twice(error))
             with suppress(sqlite3.ProgrammingError):  # Closed inside the block.
                 self._leave()
                 if stopped and ending:
@@ -183,19 +183,19 @@ class _Watch:
         scope, here = self._blocks[-1], current.get()
         if here is not None and here.stops_at > scope.stops_at:
             scope = here  # A shield.
-        self._verb = _sql.verb(statement)
+        self._verb = _verbs.of(statement)
         if self._verb == "pragma" and (own := _SETS_BUSY_TIMEOUT.search(statement)):
             # It took effect when it was compiled.
             self._own_ms = self._busy_ms = int(own[1])
             self._busy_set_at = -math.inf
         self._running = scope
-        if self._verb in _sql.UNWINDING:
+        if self._verb in _verbs.UNWINDING:
             self._running = None
         elif _is_stopped(scope):
             self._refused = True
             self._interrupt()
         else:
-            scope.run.writes_sent += self._verb not in _sql.READING
+            scope.run.writes_sent += self._verb not in _verbs.READING
             if clock.now() >= self._busy_set_at + _STALE_AFTER:
                 self._limit_lock_waits(scope)
 

@@ -13,7 +13,7 @@ import psycopg
 from psycopg.pq import TransactionStatus as Status
 from psycopg.sql import Composable
 
-from .. import _sql
+from .. import _verbs
 from .limit import TIMEOUT
 
 
@@ -52,10 +52,10 @@ def classify(connection: psycopg.Connection[Any], gen: Any) -> tuple[Kind, bool,
     owner = arguments.get("self")
     if (query := arguments.get("query", arguments.get("statement"))) is not None:
         text = _text(connection, query)
-        verb = _sql.verb(text)
-        if verb in _sql.UNWINDING:
+        verb = _verbs.of(text)
+        if verb in _verbs.UNWINDING:
             return UNWIND, False, text
-        if verb in _sql.COMMITTING:
+        if verb in _verbs.COMMITTING:
             return COMMIT, True, text
         control = verb in _CONTROL_VERBS or TIMEOUT in text.lower()
         return CONTROL if control else QUERY, False, text

@@ -1,25 +1,11 @@
-"""What the SQL clients share: reading a statement's verb, and finding a driver's module."""
+"""Finds our client for the driver beneath a framework, importing no other."""
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
 from .._scopes.scope import Scope, current
-
-#: These run even after a stop, or no transaction block could unwind.
-UNWINDING = frozenset({"rollback", "abort", "release", "close"})
-COMMITTING = frozenset({"commit", "end"})
-READING = frozenset({"select", "values", "table", "fetch", "declare"})
-
-_VERB = re.compile(r"(?:[\s(;]+|--[^\n]*|/\*.*?\*/)*+(\w*)", re.DOTALL)
-
-
-def verb(statement: str) -> str:
-    """The first word after any comments, in lower case."""
-    match = _VERB.match(statement)
-    return match[1].lower() if match else ""
 
 
 def client_for(driver: str) -> str:
