@@ -27,7 +27,6 @@ from ._postgres.operations import COMMIT, QUERY, UNWIND, Kind, classify
 
 __all__ = ["bounded", "connect"]
 
-
 Connection = psycopg.Connection[Any]
 C = TypeVar("C", bound=Connection)
 

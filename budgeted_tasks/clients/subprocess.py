@@ -146,9 +146,8 @@ def _any_alive(groups: set[int], lifeline: int) -> bool:
     """`killpg(group, 0)` cannot tell: it counts zombies, which a container may never reap."""
     for pid, state in _members(groups):
         if pid != lifeline and not state.startswith(("Z", "X")):
-            with suppress(
-                ProcessLookupError, PermissionError
-            ):  # Another user's is not ours to end.
+            # Another user's is not ours to end.
+            with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, 0)
                 return True
     return False

@@ -230,9 +230,8 @@ class HTTPConnection(urllib3.connection.HTTPConnection):
         timeout = urllib3.Timeout.resolve_default_timeout(self.timeout)
         theirs: Any = super()._new_conn
         try:
-            if (
-                theirs.__func__ is not urllib3.connection.HTTPConnection._new_conn
-            ):  # SOCKS, for one.
+            # SOCKS, for one, connects in a way of its own.
+            if theirs.__func__ is not urllib3.connection.HTTPConnection._new_conn:
                 exchange.enter("connect")
                 sock: socket.socket = waits.aside(exchange, theirs, timeout)
                 exchange.trace.connect = exchange.elapsed()

@@ -57,24 +57,10 @@ def watched(
     descriptor = os.dup(connection.fileno())
 
     def end() -> None:
-        give_up = time.monotonic() + patience
-        while not done.is_set():
-            if (left := give_up - time.monotonic()) <= 0:
-                break
-            try:
-                if cancel:
-                    # A libpq older than 17 ignores the timeout.
-                    with Scope(Run(), clock.now() + left):
-                        abandonable(partial(connection.cancel_safe, timeout=left))
-            except (CancellationTimeout, DeadlineExceeded):
-                break  # It may yet arrive, and would hit a later query.
-            except psycopg.Error as error:
-                logger.debug("A query could not be cancelled: %s", error)
-            done.wait(_REPEAT_AFTER)
-        else:
-            return
-        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
-            copy.shutdown(socket.SHUT_RDWR)
+        ended = _cancel_until(done, connection, patience) if cancel else done.wait(patience)
+        if not ended:
+            with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
 
     try:
         with when(end):
@@ -84,6 +70,24 @@ def watched(
                 done.set()
     finally:
         os.close(descriptor)
+
+
+def _cancel_until(
+    done: threading.Event, connection: psycopg.Connection[Any], patience: float
+) -> bool:
+    """Say whether the query ended in time, and left the connection fit for another."""
+    give_up = time.monotonic() + patience
+    while not done.is_set() and (left := give_up - time.monotonic()) > 0:
+        try:
+            # A libpq older than 17 ignores the timeout.
+            with Scope(Run(), clock.now() + left):
+                abandonable(partial(connection.cancel_safe, timeout=left))
+        except (CancellationTimeout, DeadlineExceeded):
+            return False  # It may yet arrive, and would hit a later query.
+        except psycopg.Error as error:
+            logger.debug("A query could not be cancelled: %s", error)
+        done.wait(_REPEAT_AFTER)
+    return done.is_set()
 
 
 def abandon(connection: psycopg.Connection[Any], gen: Any = None) -> bool:
