@@ -69,10 +69,14 @@ def _send(status: Status) -> None:
         "waited": logs.queue_wait(status),
         "stopped": status.started_at and logs.seconds_between(status.cancelled_at, status.ended_at),
     }
+    _post(address, json.dumps(facts).encode())
+
+
+def _post(address: str, datagram: bytes) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
         line.settimeout(_PATIENCE)
         line.connect(address)  # Only a connected socket can wait for room without spinning.
-        line.send(json.dumps(facts).encode())
+        line.send(datagram)
 
 
 @cache  # A process can run one worker after another, as in tests.
@@ -143,16 +147,19 @@ class _Step(bootsteps.Step):  # type: ignore[misc]
         # Not a `TemporaryDirectory`, which a pool child could remove as it exits.
         folder = tempfile.mkdtemp(prefix="budget-")
         exits.callback(shutil.rmtree, folder, ignore_errors=True)
-        os.environ[_ADDRESS] = address = os.path.join(folder, "metrics")
-        exits.callback(os.environ.pop, _ADDRESS, None)
+        address = os.path.join(folder, "metrics")
         self._inbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._inbox.bind(address)
         threading.Thread(target=self._receive, name="budget_metrics", daemon=True).start()
+        exits.callback(_post, address, b"")  # Ends the thread.
+        os.environ[_ADDRESS] = address
+        exits.callback(os.environ.pop, _ADDRESS, None)
         signals.worker_shutdown.connect(self._on_shutdown, sender=worker)
 
     def _receive(self) -> None:
-        while True:
-            self._metrics.add(**json.loads(self._inbox.recv(2**18)))
+        with self._inbox:
+            while facts := self._inbox.recv(2**18):
+                self._metrics.add(**json.loads(facts))
 
     def _on_shutdown(self, **_signal: object) -> None:
         self._exits.close()

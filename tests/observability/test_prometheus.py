@@ -1,8 +1,11 @@
 import socket
+import threading
+from unittest import mock
 
 import psutil
 import pytest
-from celery import Celery, group
+from celery import Celery, group, signals
+from prometheus_client import CollectorRegistry
 
 import budgeted_tasks as bt
 from budgeted_tasks import prometheus
@@ -97,6 +100,20 @@ def test_a_process_that_is_no_worker_opens_nothing(monkeypatch):
     monkeypatch.setattr(prometheus.logs, "ending_observers", [])
     prometheus.instrument(Celery(set_as_current=False), port=" 9808\r\n")
     assert 9808 not in [line.laddr.port for line in psutil.Process().net_connections()]
+
+
+def test_a_worker_that_stops_in_a_living_process_leaves_no_thread(monkeypatch):
+    monkeypatch.setattr(prometheus.logs, "ending_observers", [])
+    worker = mock.Mock(app=Celery(set_as_current=False))
+    prometheus.instrument(worker.app, registry=CollectorRegistry())
+    (make_step,) = worker.app.steps["worker"]
+    step, before = make_step(worker), set(threading.enumerate())
+    step.create(worker)
+    started = set(threading.enumerate()) - before
+    (thread,) = [thread for thread in started if thread.name == "budget_metrics"]
+    signals.worker_shutdown.send(sender=worker)
+    thread.join(10)
+    assert not thread.is_alive()
 
 
 @pytest.mark.parametrize("port", ["http", 0, 65536, 1.5, True])
