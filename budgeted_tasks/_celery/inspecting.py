@@ -1,6 +1,5 @@
 """The remote-control command by which a worker describes itself to `budget doctor`."""
 
-import time
 from importlib.metadata import version
 from typing import Any
 
@@ -17,11 +16,6 @@ def library_version() -> str:
     return version("budgeted-tasks")
 
 
-def clock_offset() -> float:
-    """How far this host's clock is ahead of the ledger's, as of the last call to the ledger."""
-    return time.time() - clock.unix()
-
-
 @inspect_command(name=COMMAND)
 def describe(state: Any, **_arguments: object) -> dict[str, Any]:
     """Pool, time limits, clock offset and release of budgeted_tasks."""
@@ -34,6 +28,6 @@ def describe(state: Any, **_arguments: object) -> dict[str, Any]:
         "pool": pool_name(worker.pool),
         "soft_time_limit": worker.soft_time_limit,
         "time_limit": worker.time_limit,
-        "clock_offset": clock_offset(),
+        "clock_offset": -clock.offset(),
         "presence": binding.presence.id,
     }

@@ -16,6 +16,7 @@ from rich.text import Text
 from .._celery import inspecting, messages, worker
 from .._celery.binding import Binding, binding_of
 from .._ledger.ledger import TIMEOUT
+from .._scopes import clock
 from . import findings, output, words
 from .findings import Finding, TaskLimits
 
@@ -50,7 +51,7 @@ def doctor(app: Celery, *, timeout: float, consumer_timeout: float | None) -> No
 def _examine(binding: Binding, timeout: float, consumer_timeout: float | None) -> Iterator[Finding]:
     app, ledger = binding.app, binding.ledger
     ledger.read([])  # Fails if Redis is down, and learns its clock.
-    yield from findings.of_clock("This host", inspecting.clock_offset())
+    yield from findings.of_clock("This host", -clock.offset())
     yield from _redis("The ledger's Redis", ledger.client, ledger=True)
     try:
         worker.check(app)
