@@ -1,9 +1,11 @@
 """One attempt of a budgeted task in a worker: its start, its body and its ending."""
 
+import asyncio
 import logging
 import math
 import time
 from collections.abc import Callable
+from concurrent import futures
 from functools import cache
 from typing import Any, NoReturn
 
@@ -145,6 +147,9 @@ class Attempt:
             result = self.ladder.run_body(body)
         except (Exception, Stopped, BaseExceptionGroup) as raised:
             error = raised
+        except asyncio.CancelledError as raised:  # No `Exception`, so it would end the process.
+            error = futures.CancelledError(*raised.args)
+            error.__cause__ = raised
         finally:
             self.ladder.close()
             current.set(None)
@@ -155,6 +160,8 @@ class Attempt:
             error = error.reason  # `retry` rejects the task if the broker refuses the retry.
         self.ending, self._error = ending, error
         stops = ending.stops or ending.resend
+        if self.lease.superseded and ending.state in ("completed", "failed"):
+            self._give_way(error)
         if error is None and not stops:
             return result
         # What hooks send after a stop or a failure is cleanup, and must run.
@@ -163,6 +170,12 @@ class Attempt:
             raise self._stop(ending, error) if stops or error is None else error
         finally:
             error = self._root.interrupted = self.run.overdue = None  # See `_break_cycles`.
+
+    def _give_way(self, error: BaseException | None) -> None:
+        """Keep the result from the caller of a newer send, unless a workflow needs it."""
+        if not (messages.has_waiters(self.message) or self.message.get("errbacks")):
+            logger.warning("%s gives way to a newer send", self.run.name, exc_info=error)
+            raise Ignore("sent again")
 
     def _stop(self, ending: Ending, error: BaseException | None) -> Any:
         """Record a stop and release its waiters. Returns what the tracer should see."""

@@ -12,12 +12,15 @@ from celery.exceptions import TaskPredicate
 
 from .._resuming.journal import Journal, NeedsReview
 from .._scopes import blocks, clock, values
+from .._scopes.lineage import NOTHING
 from .._scopes.scope import DeadlineExceeded, Run, Scope, Stopped, budget_title, current
 from . import endings, header
 from .binding import binding_of, installed
 
 #: By task id: the progress of the eager task that is running here, which its retries share.
 _journals: ContextVar[dict[str, Journal]] = ContextVar("budgeted_tasks.journals")
+#: The task that `apply` is about to call. Any other call is a direct one.
+_applying: ContextVar[str | None] = ContextVar("budgeted_tasks.applying", default=None)
 
 
 @cache
@@ -53,18 +56,40 @@ def apply(
         sent = header.Header(header.nameless(deadline), own=own)
         headers = {**(headers or {}), header.NAME: header.encode(sent)}
     token = None if retry else _journals.set({})
+    around, applying = current.get(), _applying.set(task.name)
     try:
         return stock(*args, headers=headers, **options)
     finally:
+        current.set(around)
+        _applying.reset(applying)
         if token:
             _journals.reset(token)
 
 
 def call(task: Any, body: Callable[[], Any]) -> Any:
-    request, outer, limits = task.request, current.get(), task.budget_limits
+    """Under `apply`, it leaves in force what the tasks that Celery calls next should inherit."""
+    if _applying.get() != task.name:
+        return _run(task, body, None)
+    _applying.set(None)
+    raw = (task.request.headers or {}).get(header.NAME)
+    sent = header.Header() if raw is None else header.decode(raw)
+    try:
+        result = _run(task, body, sent)
+    except TaskPredicate:
+        raise
+    except Exception:
+        current.set(Scope(Run(), lineage=NOTHING))
+        raise
+    if task.request.callbacks:
+        current.set(blocks.passing_on(blocks.inherited().add(*sent.lineage.frames())))
+    return result
+
+
+def _run(task: Any, body: Callable[[], Any], sent: header.Header | None) -> Any:
+    """`sent` is `None` for a direct call."""
+    outer, limits = current.get(), task.budget_limits
     limit, lineage, shared = clock.now() + limits.budget, None, math.inf
-    if request.is_eager and (raw := (request.headers or {}).get(header.NAME)) is not None:
-        sent = header.decode(raw)
+    if sent:
         limit, shared = min(limit, sent.own - clock.epoch), sent.lineage.deadline - clock.epoch
         lineage = blocks.inherited().add(*sent.lineage.frames())
     elif outer is None:  # A plain task may be calling it, as in `chunks`.
@@ -72,9 +97,9 @@ def call(task: Any, body: Callable[[], Any]) -> Any:
     title = "the shared deadline" if shared < limit else budget_title(limits.budget)
     run = outer.run if outer else Run(task.name, limits.grace_in(installed(task.app)))
     journal = run.journal
-    if not journal or request.is_eager:
-        new = Journal(request.id or str(uuid.uuid4()), lambda: binding_of(task.app).ledger)
-        run.journal = _journals.get({}).setdefault(new.task_id, new) if request.is_eager else new
+    if not journal or sent:
+        new = Journal(task.request.id or str(uuid.uuid4()), lambda: binding_of(task.app).ledger)
+        run.journal = _journals.get({}).setdefault(new.task_id, new) if sent else new
         run.journal.new_attempt()
     try:
         with Scope(outer or run, min(limit, shared), title, lineage=lineage) as scope:

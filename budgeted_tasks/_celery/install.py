@@ -43,7 +43,7 @@ def install(app: Celery, all_tasks: bool | str = False) -> None:
         _install_copies(binding)
         _extend(app, "amqp", _PublishingAMQP)
         _extend(app, "control", StoringControl)
-        private.for_each_backend(app, waiting.adapt_backend)
+        private.for_each_backend(app, partial(waiting.adapt_backend, binding))
         eager.adapt_workflows()
         app.steps["worker"].add(worker.Step)
         _on_register(private.registry(app), partial(_prepare, binding))

@@ -98,8 +98,10 @@ class InProcess:
             self._requeue.set(self._began + own - min(run.grace, own / 3))
         self._arm()
 
-    def force(self) -> None:
-        """Start climbing now. Called from another thread."""
+    def force(self, kill: bool) -> None:
+        """Start climbing now, or go to the last rung. Called from another thread."""
+        if kill and self._pool == "gevent":  # On prefork, the main process kills.
+            self._forced_at = -math.inf
         self._forced_at = min(self._forced_at, clock.now())
         if self._root is not None and self._pool in ("prefork", "gevent"):
             self._arm()

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from .._ledger.ledger import LedgerUnavailable, Record, ms, present
@@ -63,7 +63,7 @@ class Lease(Hold):
         sent: Header,
         briefing: Briefing,
         run: Run,
-        on_force: Callable[[], object],
+        on_force: Callable[[bool], object],
     ) -> None:
         super().__init__(tag_of(message["id"]))
         self.binding, self.presence, self.task = binding, binding.presence, task
@@ -78,6 +78,8 @@ class Lease(Hold):
         self.deferred = False
         #: Whether its worker is shutting down.
         self.draining = False
+        #: Whether a caller has sent the task again since this attempt began.
+        self.superseded = False
         self._on_force, self._reported = on_force, False
         run.changed, run.flush = self._changed, self._flush
 
@@ -180,14 +182,15 @@ class Lease(Hold):
     def finish(self, ending: Ending, *, settled: bool = False) -> Record | None:
         """Record the ending, now or when the ledger is back. Returns the record, if it was now and
         the attempt still had its lease."""
+        record_it = partial(self._finish, ending, settled, clock.unix())
         with suppress(LedgerUnavailable):
             if not self.binding.ledger.hangs:
-                self.record, self.finished = self._finish(ending, settled, self.presence.id), True
+                self.record, self.finished = record_it(self.presence.id), True
                 return self.record
         self.finished = self.deferred = True
 
         def late() -> None:
-            record = self._finish(ending, settled, None)
+            record = record_it(None)
             self.presence.holds.discard(self)
             if record and record.get("owner") == self.presence.id:  # Only the reply was lost.
                 back = [{"tag": self.tag, "retry": 0}]
@@ -198,8 +201,8 @@ class Lease(Hold):
         self.presence.later(late)
         return None
 
-    def _finish(self, ending: Ending, settled: bool, owner: str | None) -> Record | None:
-        run, ledger = self.run, self.binding.ledger
+    def _finish(self, ending: Ending, settled: bool, at: float, owner: str | None) -> Record | None:
+        run = self.run
         has_news = run.last_safe_point or run.uncertain or run.failed_call
         args = {
             "tag": self.tag,
@@ -207,12 +210,16 @@ class Lease(Hold):
             "ending": ending.fields(),
             "report": report_of(run) if has_news or self._reported else None,
             "owner": owner,
+            "at": ms(at),
             "settled": settled or None,
             "unheard": (settled and not logs.listens(ending.state)) or None,
         }
-        reply = ledger.run("finish", **args)
+        end = partial(
+            recording.record_end, self.binding, self.task.name, self.message["id"], **args
+        )
+        reply = end()
         if reply["verdict"] == "missing" and self._start(running=True)["verdict"] == "run":
-            reply = ledger.run("finish", **args)
+            reply = end()
         self.attempt = None  # From here on, heartbeats renew the lease of the ending.
         record: Record | None = reply.get("record")
         if reply["verdict"] == "done":
@@ -261,7 +268,10 @@ class Lease(Hold):
             self.cancelled_by = self.cancelled_by or flag.get("by")
             self.run.request_stop("cancel", flag.get("reason", ""))
             if flag.get("force", -1) >= since:
-                self._on_force()
+                self._on_force(bool(flag.get("kill")))
+        if news.get("tag") == self.tag and news.get("gen", 0) > self.gen:
+            self.superseded = True
+            logger.info("%s was sent again, and that send waits for this attempt", self.run.name)
         if news.get("lost"):
             self.run.request_stop("lost", "The attempt has lost its lease")
         if news.get("drain") and self.run.journal:

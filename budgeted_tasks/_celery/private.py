@@ -95,6 +95,23 @@ def ready_chord(backend: Any, group: str | None, position: int | None) -> bool:
     return bool(client.exists(key(".j")))
 
 
+def screen_pushes(backend: Any, is_outdated: Callable[[Any], bool]) -> None:
+    """Pass over outdated results, both as they are read and as they leave Celery's buffer."""
+    consumer, buffer = backend.result_consumer, backend._pending_messages
+    hear, take = consumer.on_state_change, buffer.take
+
+    def on_state_change(meta: Any, push: Any) -> None:
+        if push is None or not is_outdated(meta):
+            hear(meta, push)
+
+    def take_current(*args: Any) -> Any:
+        while is_outdated(meta := take(*args)):  # It raises when there is none.
+            pass
+        return meta
+
+    consumer.on_state_change, buffer.take = on_state_change, take_current
+
+
 def drop_buffered(backend: Any, ids: list[str]) -> None:
     """Drop the results that were pushed to this process earlier, which `forget` leaves."""
     consumer = getattr(backend, "result_consumer", None)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -70,10 +71,12 @@ def send(
         return None
     options["headers"] = {**custom, header.NAME: whole[header.NAME]}
     try:
-        return publication.deliver(partial(original, producer, name, message, **options))
+        result = publication.deliver(partial(original, producer, name, message, **options))
     except Exception:
         publication.take_back()
         raise
+    publication.supersede()
+    return result
 
 
 def _route(options: dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +131,7 @@ class _Publication:
         #: Whether it starts a workflow whose last step takes over the sender's id.
         self.replaces = bool(request) and self.how == "call" and _is_awaited(message, request.id)
         self._receipt: recording.Receipt | None = None
+        self._reply: Record = {}
 
     def record(self, asked: Asked, broadcast: bool) -> bool:
         """Give the message its header and its record. False if it must not be sent."""
@@ -179,7 +183,7 @@ class _Publication:
         attempt = self.attempt
         while True:
             try:
-                reply, self._receipt = recording.record_send(
+                self._reply, self._receipt = recording.record_send(
                     self.binding,
                     self.message,
                     sent,
@@ -188,11 +192,20 @@ class _Publication:
                     same=self.role == "retry" or self.how == "resend" or None,
                     replaces=self.replaces or None,
                     attempt=attempt and attempt.briefing.attempt,
+                    group=self._opens_group(),
                 )
-                return reply
+                return self._reply
             except LedgerUnavailable:
                 if not self._waited():
                     raise
+
+    def _opens_group(self) -> str | None:
+        """The tag of the group whose first member a caller is sending, if any."""
+        in_workflow = self.message.get("group") or self.message.get("chain")
+        if not in_workflow or self.how != "call" or self.role:
+            return None
+        end = workflow.end_of(workflow.signature_of(self.message))
+        return tag_of(end.group) if end.group and end.position == 0 and not end.chord else None
 
     def deliver(self, publish: Callable[[], Any]) -> Any:
         """Repeating it is safe: of two copies with one generation, only one runs."""
@@ -231,6 +244,14 @@ class _Publication:
         elif self.how == "resume":
             raise NotSent
         return False
+
+    def supersede(self) -> None:
+        """Tell a live attempt under the same id that its result is no longer wanted."""
+        if owner := self._reply.get("supersedes"):
+            with suppress(LedgerUnavailable):
+                self.binding.ledger.push(
+                    owner, tag=tag_of(self.message["id"]), gen=self._reply["gen"]
+                )
 
     def take_back(self) -> None:
         if self.attempt:

@@ -1,4 +1,4 @@
-"""Tells the ledger of a send: the task, and on a workflow's first send all that waits on it."""
+"""Tells the ledger of a send, with all that waits on it, and keeps the result backend in step."""
 
 import secrets
 import time
@@ -7,13 +7,13 @@ from contextlib import suppress
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from .._ledger.ledger import BATCH, LedgerUnavailable, Record, batches
+from .._ledger.ledger import BATCH, Kept, LedgerUnavailable, Record, batches
 from .._scopes.lineage import CHAIN, GROUP, tag_of
 from . import messages, private, workflow
 from .binding import Binding
 from .header import Header
 from .hooks import guarded
-from .settling import backend_of, stored
+from .settling import backend_of, stored, stored_ending
 from .workflow import Message
 
 #: How long a new send waits for the last ending under its id to be settled.
@@ -76,11 +76,7 @@ def record_send(
         reopened += early.get("reopened", ())
         task.update({"since": early["since"]} if "since" in early else {})
     args.update(steps=steps[-BATCH:] or None, aliases=aliases or None)
-    give_up = time.monotonic() + _SETTLE
-    while (reply := ledger.run("publish", kept, patient=time.monotonic() < give_up, **args))[
-        "verdict"
-    ] == "unsettled":
-        time.sleep(0.02)  # Reopened now, the record would lose that ending's hooks.
+    reply = _publish(binding, message, kept, args)
     receipt = Receipt(message, reply.get("gen"), origin, steps, reply.get("before"))
     if reopened := list(dict.fromkeys(reopened + reply.get("reopened", []))):
         try:
@@ -91,6 +87,32 @@ def record_send(
             take_back(binding, receipt)
             raise
     return reply, receipt
+
+
+def _publish(binding: Binding, message: Message, kept: Kept | None, args: Record) -> Record:
+    """An ending that is under way gets a moment first. Reopened now, it would lose its hooks."""
+    give_up, patient = time.monotonic() + _SETTLE, True
+    while True:
+        reply = binding.ledger.run("publish", kept, patient=patient, **args)
+        if reply["verdict"] not in ("unsettled", "running"):
+            return reply
+        if reply["verdict"] == "unsettled" or stored_ending(
+            binding, message["task"], message["id"]
+        ):
+            time.sleep(0.02)
+            patient = time.monotonic() < give_up
+        else:
+            patient = False
+
+
+def record_end(binding: Binding, name: str, id: str, **args: Any) -> Record:
+    """Tell the ledger of an attempt's end, and return its reply. If a caller has sent the task
+    again meanwhile, what the attempt stored must not pass for the result of that send."""
+    reply = binding.ledger.run("finish", **args)
+    if reply["verdict"] == "superseded":
+        guarded(forget, backend_of(binding, name), [id])
+        reply = binding.ledger.run("finish", **args, cleared=True)
+    return reply
 
 
 def take_back(binding: Binding, receipt: Receipt) -> None:

@@ -84,7 +84,9 @@ def resume(
     except Exception:
         release_early(binding, record)  # The steps after it take its ending again.
         raise
-    return binding.app.AsyncResult(id)
+    result = binding.app.AsyncResult(id)
+    result.ignored = "quiet" in record
+    return result
 
 
 def _resumable(binding: Binding, id: str) -> Record:

@@ -1,8 +1,4 @@
-"""Keeps a caller's `get()` from missing a result on Redis.
-
-Celery subscribes and then reads the result, without waiting for the subscription to hold. One that
-is stored in between is never heard of, and a stop stores its steps' endings in quick succession.
-"""
+"""Keeps a caller's `get()` true on Redis, where Celery waits for results to be pushed."""
 
 import math
 import time
@@ -12,20 +8,39 @@ from functools import partial
 from typing import Any
 
 import redis
+from celery import states
 from celery.backends.redis import RedisBackend
 from celery.result import ResultSet
+
+from .._ledger.ledger import LedgerUnavailable
+from . import private
+from .binding import Binding
+from .calls import read
 
 #: How long a caller waits before it reads once more. Quicker results cost no second read.
 _AGAIN = 0.25
 
 
-def adapt_backend(backend: Any) -> None:
+def adapt_backend(binding: Binding, backend: Any) -> None:
     if isinstance(backend, RedisBackend):
         for name in ("wait_for_pending", "iter_native"):  # For one result, and for a group.
             setattr(backend, name, partial(_wait, backend, getattr(backend, name)))
+        private.screen_pushes(backend, partial(_is_outdated, binding, backend))
+
+
+def _is_outdated(binding: Binding, backend: Any, pushed: dict[str, Any]) -> bool:
+    """A push can lie unread for long, while another process resumes its task."""
+    if pushed["status"] in states.PROPAGATE_STATES:
+        id = pushed["task_id"]
+        with suppress(redis.RedisError, LedgerUnavailable):
+            if backend.get_task_meta(id, cache=False).get("date_done") != pushed.get("date_done"):
+                return "since" in (read(binding, id) or {})
+    return False
 
 
 def _wait(backend: Any, wait: Callable[..., Any], result: Any, *args: Any, **options: Any) -> Any:
+    """Celery subscribes and then reads the result, without waiting for the subscription to hold.
+    One that is stored in between is never heard of, and a stop stores several in a row."""
     theirs, due = options.pop("on_interval", None), time.monotonic() + _AGAIN
 
     def on_interval() -> None:

@@ -142,6 +142,10 @@ class Ledger:
         message, body = self._ask(pipeline.execute)
         return Kept(message, body or b"") if message else None
 
+    def push(self, owner: str, **news: Any) -> None:
+        """Tell one process something now, if it is listening."""
+        self._ask(self.client.publish, self.channel + owner, _encode(news))
+
     def announce(self, kinds: Mapping[str, str]) -> str:
         """Say which of a worker's tasks are "plain", "budgeted" and "resumable", for senders that
         know tasks only by name.

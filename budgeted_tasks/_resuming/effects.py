@@ -56,7 +56,7 @@ def effect(
     """
     rejections = tuple(rejected) if isinstance(rejected, Iterable) else (rejected,)
     if not _takes_token(do) or not (verify is None or _takes_token(verify)):
-        raise TypeError("do and verify must be functions that take the idempotency token")
+        raise TypeError("do and verify must be non-async functions that take the idempotency token")
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in rejections):
         raise TypeError(f"rejected must hold exception classes; got {rejected!r}")
     scope = None if scope is None else values.text(scope, "scope")
@@ -71,7 +71,7 @@ def _takes_token(function: Any) -> bool:
         return False
     except ValueError:
         pass  # Some built-in functions have no signature.
-    return True
+    return not inspect.iscoroutinefunction(function)
 
 
 def key_text(key: object, most: int = MAX_KEY) -> str:

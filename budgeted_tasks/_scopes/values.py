@@ -5,6 +5,7 @@ import math
 import re
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
 from numbers import Real
@@ -28,7 +29,8 @@ def seconds(value: object, option: str) -> float:
     if isinstance(value, timedelta):
         number = value.total_seconds()
     elif isinstance(value, Real | Decimal) and not isinstance(value, bool):
-        number = float(value)
+        with suppress(OverflowError):
+            number = float(value)
     # pytimeparse2 reads a number with two points, such as "1.2.3s", as 0.
     elif isinstance(value, str) and len(value) <= MAX_NAME and not re.search(r"\.\d*\.", value):
         parsed = pytimeparse2.parse(value.strip())

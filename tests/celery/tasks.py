@@ -1,5 +1,6 @@
 """The tasks of the shared workers. Each notes what it really did."""
 
+import asyncio
 import contextlib
 import ctypes
 import gc
@@ -121,9 +122,9 @@ def retry_then_hold(task):
         hold(safe=False)
 
 
-def hold_then_retry(task):
+def hold_then(task, then, *arguments):
     hold(safe=False)
-    raise task.retry(countdown=0)
+    return BEHAVIOURS[then](task, *arguments)
 
 
 def send(task, sent, within=None, then="return"):
@@ -227,11 +228,12 @@ BEHAVIOURS = {
     "ignore": raises(Ignore),
     "reject": raises(Reject),
     "exit": raises(SystemExit),
+    "asyncio_cancel": raises(asyncio.CancelledError),
 } | {
     behaviour.__name__: behaviour
     for behaviour in (
         *(spin, stubborn, swallow, except_exception, bad_cleanup, fail, clamped, clamped_in_stage),
-        *(retry, retry_then_hold, hold_then_retry, send, send_in_cleanup, staged, partial, woken),
+        *(retry, retry_then_hold, hold_then, send, send_in_cleanup, staged, partial, woken),
         *(soft_handled, cut_chain, describe, hog, die, leave_a_generator, close_the_generator),
     )
 }
@@ -257,6 +259,7 @@ optional = kind("optional", base=Hooked, budget=1, fallback="n/a")
 autoretrying = kind(
     "autoretrying", base=bt.BudgetedTask, autoretry_for=(Exception,), default_retry_delay=0
 )
+lingers = kind("lingers", base=Hooked, on_success=lambda *_: time.sleep(0.3))
 late = kind("late", base=Hooked, acks_late=True)
 persistent = kind("persistent", base=Hooked, acks_late=True, reject_on_worker_lost=True)
 

@@ -235,7 +235,8 @@ def test_a_stop_cannot_be_swallowed_or_retried(stack, how):
 
 
 def test_a_retry_after_a_cancel_is_not_sent(stack):
-    result = held(stack, how="hold_then_retry")
+    result = job.delay("hold_then", "retry")
+    stack.saw(result, "holding")
     bt.cancel(result.id)
     stack.open(result)
     assert_cancelled(stack, result)
@@ -261,15 +262,6 @@ def test_status_and_cancel_work_under_ignore_result(stack):
     result = held(stack, quiet)
     assert bt.cancel(result.id, wait=30).state == "cancelled"
     assert stack.app.AsyncResult(result.id).state == "PENDING"
-
-
-def test_a_new_send_with_the_same_id_reopens_a_final_state(stack):
-    result = held(stack)
-    bt.cancel(result.id, wait=30)
-    stack.settled(result)
-    for value in ("again", "and again", "and once more"):
-        assert job.apply_async(["return", value], task_id=result.id).get(timeout=30) == value
-        assert stack.settled(result).state == "completed"
 
 
 def test_a_flag_outlasts_the_eta_of_what_it_cancels(stack):

@@ -107,3 +107,19 @@ def test_a_base_class_that_calls_run_directly_works_in_either_order(app, ours_fi
     both = type("Both", (bt.BudgetedTask, Wrapping)[:: 1 if ours_first else -1], {})
     wrapped, left = define(app, sleeps, base=both, budget=60).delay(0).get()
     assert (wrapped, round(left)) == ("wrapped", 60)
+
+
+def test_an_eager_link_shares_the_budget_and_an_error_callback_inherits_nothing(app):
+    left = []
+
+    def notes(self, *_):
+        left.append(sleeps(self, 0))
+
+    task, noting = define(app, sleeps), define(app, notes)
+    task.apply_async([0], budget=60, link=noting.si())
+    with bt.budget(0.05):
+        task.apply_async(link_error=noting.si())
+        assert bt.remaining() == 0
+    noting.apply_async(budget=0, link_error=noting.si())
+    assert 50 < left[0] <= 60.001
+    assert left[1:] == [math.inf] * 2

@@ -1,4 +1,5 @@
 import time
+from concurrent import futures
 
 import psutil
 import pytest
@@ -185,6 +186,22 @@ def test_a_busy_worker_settles_queued_tasks_on_every_pool(pool):
         job.apply_async(budget=0.2).get(timeout=30)
     for result in busy:
         assert bt.cancel(result.id, wait=30).state == "cancelled"
+
+
+def test_an_asyncio_cancel_that_escapes_is_a_failure_on_every_pool(pool):
+    result = job.delay("asyncio_cancel")
+    with pytest.raises(futures.CancelledError):
+        result.get(timeout=30)
+    assert pool.reaches(result, "failed").error == "CancelledError"
+
+
+def test_terminate_with_sigkill_waits_for_no_grace_on_gevent(new_stack):
+    stack = new_stack(budget_grace=600)
+    stack.worker(pool="gevent")
+    result = job.delay("block")
+    stack.saw(result, "holding")
+    result.revoke(terminate=True, signal="SIGKILL")
+    assert stack.reaches(result, "cancelled").forced
 
 
 def test_a_pool_that_cannot_climb_says_so(pool):

@@ -55,6 +55,7 @@ def test_nothing_is_lost_and_nobody_is_declared_dead_while_the_ledger_is_down(ap
     stack.workers[0].assert_log_exists(f"{waiting.id}] goes back on the queue")
     assert stack.events(waiting) == []
 
+    back_at = time.time()
     stack.ledger.restart() if fault == "killed" else stack.ledger.kill("SIGCONT")
     assert waiting.get(timeout=40) == "done"
     recovered(survivor)
@@ -62,6 +63,7 @@ def test_nothing_is_lost_and_nobody_is_declared_dead_while_the_ledger_is_down(ap
     assert stack.settled(times_out.parent).state == stack.reaches(times_out).state == "timed_out"
     for result in (returns.parent, times_out.parent):
         assert stack.events(result).count("on_outcome") == 1
+    assert bt.status(times_out.parent.id).ended_at.timestamp() < back_at
     assert bt.status(survivor.id).state == "running"
     assert bt.cancel(survivor.id, wait=30).state == "cancelled"
     assert stack.events(waiting).count("started") == 1

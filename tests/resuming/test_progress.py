@@ -209,3 +209,43 @@ def test_a_task_that_gets_nowhere_is_not_queued_again_for_ever(stack):
     result = rows.apply_async((2, [0]), soft_time_limit=0.6)
     status = stack.reaches(result, "timed_out")
     assert status.attempts <= 2  # Its step is progress, once.
+
+
+@pytest.mark.parametrize("buffered", [False, True])
+def test_a_sender_does_not_get_the_ending_from_before_another_process_resumed(stack, buffered):
+    result = cancelled(stack, rows.delay(3, [1, 2]), 1)
+    stack.settled(result)
+    if buffered:  # Waiting for another result reads this one's push too.
+        rows.delay(0).get(timeout=30)
+    assert stack.celery("budget", "resume", result.id).returncode == 0
+    stack.saw(result, "row", times=2)
+    fresh = stack.app.AsyncResult(result.id)
+    assert fresh.get(timeout=30, on_interval=lambda: stack.open(f"{result.id}-2")) == 3
+
+
+def test_a_resumed_task_whose_result_is_ignored_keeps_nobody_waiting(stack):
+    result = cancelled(stack, rows.apply_async([2, [1]], ignore_result=True), 1)
+    assert bt.resume(result.id).get(timeout=30) is None
+    assert stack.reaches(result).state == "completed"
+
+
+def test_a_cancelled_block_is_running_again_once_its_task_is_resumed(stack):
+    with bt.budget() as block:
+        result = rows.delay(3, [1, 2])
+    stack.saw(result, "holding")
+    assert bt.cancel(block.id, wait=30).state == "cancelled"
+    stack.open(f"{result.id}-1")
+    bt.resume(result.id)
+    stack.saw(result, "row", times=2)
+    assert bt.status(block.id).state == "running"
+    assert bt.cancel(block.id, wait=30).state == "cancelled"
+
+
+def test_a_send_beside_a_live_attempt_starts_with_no_cursor(stack):
+    result = rows.delay(3, [2])
+    stack.saw(result, "holding")
+    rows.apply_async([2], task_id=result.id)
+    stack.open(f"{result.id}-2")
+    stack.saw(result, "prepared", times=2)
+    stack.reaches(result, "completed")
+    assert done(stack, result) == [0, 1, 2, 0, 1]

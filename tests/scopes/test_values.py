@@ -26,6 +26,7 @@ def test_durations_are_read_as_people_type_them(given, seconds):
         -1,
         "-3s",
         math.nan,
+        pytest.param(10**400, id="no float"),
         "nan",
         "",
         "soon",

@@ -69,3 +69,11 @@ def test_a_source_that_ignores_its_cursor_is_found_out(budget_kit):
 def test_a_do_that_takes_no_token_is_refused_before_any_intent():
     with pytest.raises(TypeError, match="idempotency token"):
         bt.effect("key", lambda: 1)
+
+
+def test_an_async_do_is_refused_before_any_intent():
+    async def do(token):
+        pass
+
+    with pytest.raises(TypeError, match="non-async"):
+        bt.effect("key", do)

@@ -1,18 +1,20 @@
 -- End an attempt: decide the task's ending, or queue it again.
 -- args: tag, attempt, ending (state "queued" for no ending), report, owner (who will settle; none
---       leaves it to a reaper), settled (nothing is left to settle), death,
+--       leaves it to a reaper), settled (nothing is left to settle), death, at (when it ended),
+--       cleared (the result backend has forgotten what the attempt stored),
 --       unheard (nobody wants the record of a settled ending),
 --       unused (the attempt never ran, and may never have been admitted).
--- Reply: verdict ("done", "lost" or "missing") and the record.
+-- Reply: verdict ("done", "lost", "missing", or "superseded": clear that first) and the record.
 local rec, ending = load(args.tag), args.ending
+local ended = math.min(args.at or now, now)
 
 -- Remember how long the run took, for needs="auto". A run that was cut short says only that the
 -- task takes longer than that.
 local function learn()
-  local key, took = PREFIX .. 'd:' .. rec.name, now - rec.began
+  local key, took = PREFIX .. 'd:' .. rec.name, ended - rec.began
   local history = get(key) or {admitted = now}
   local completed = ending.state == 'completed'
-  if not completed and not (ending.state == 'timed_out' and took > (history.needs or NEVER)) then
+  if not completed and not (ending.state == 'timed_out' and took > (history.needs or 0)) then
     return
   end
   local disproved = rec.probe and completed and now <= deadline_of(rec)
@@ -33,6 +35,8 @@ elseif rec.attempt ~= args.attempt or rec.source then
   return reply({verdict = 'lost', record = rec})
 elseif rec.state ~= 'running' then  -- This very call, repeated after a lost reply.
   return reply({verdict = 'done', record = rec})
+elseif rec.called and not rec.plain and not args.cleared then
+  return reply({verdict = 'superseded'})
 end
 
 if ending.state == 'lost' then  -- It took itself for lost, and a failover has given it back.
@@ -40,10 +44,14 @@ if ending.state == 'lost' then  -- It took itself for lost, and a failover has g
 end
 if rec.began then learn() end
 rec.report, rec.began, rec.probe, rec.note = args.report or rec.report, nil, nil, nil
--- A stop ends the attempt's own retry with it, but not a caller's new send.
-local sent_again = rec.gen > rec.ran and not args.death
+-- A stop or a death ends the attempt's own retry with it, but not a caller's new send.
+local sent_again = rec.gen > rec.ran and (rec.called or not args.death)
 if ending.state == 'queued' or (sent_again and (rec.called or not ending.stops)) then
-  if args.death then
+  if rec.called then
+    rec.since, rec.next_since, rec.called = rec.next_since or rec.since, nil, nil
+    forget_progress(rec)
+  end
+  if args.death and not sent_again then
     rec.deaths = (rec.deaths or 0) + 1
     -- A retry that the dead attempt recorded may never have reached the broker.
     if rec.parked ~= rec.gen then rec.gen, rec.unsent = rec.ran, nil end
@@ -61,6 +69,7 @@ if ending.state == 'queued' or (sent_again and (rec.called or not ending.stops))
 else
   rec.plain, rec.unsent = nil, nil
   decide(rec, ending, args.owner)
+  rec.ended = math.max(ended, rec.started)
   if args.settled then release(rec) end
 end
 save(rec)

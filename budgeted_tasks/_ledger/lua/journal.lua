@@ -5,8 +5,7 @@
 local rec, key = load(args.tag), PREFIX .. 'j:' .. args.tag
 if args.forget then
   if rec and final(rec) then
-    call('DEL', key)
-    rec.confirmed = nil
+    forget_progress(rec)
     save(rec)
   end
   return reply({verdict = 'done'})

@@ -3,26 +3,21 @@
 --       again (it has run before), bare (no header came), reopens, steps, origin (names their
 --       workflow), aliases (group to chain), more (only steps, for now), replaces (the
 --       workflow takes its sender's place, so what waits on that is not sent anew). ARGV 6, 7: the message.
---       resumer (tells two resumes in one millisecond apart).
+--       resumer (tells two resumes in one millisecond apart), group (it is that group's first send).
 -- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
 --      "resend" by the holder of a requeued task; "resume"; "seen" a message that has no record.
--- Reply: verdict ("send", "refuse", "drop", or "unsettled" to a patient caller);
---        gen, since and deadline for the header; the record
---        as it was (`before`); the ids that were reopened; whether the task is plain.
+-- Reply: verdict ("send", "refuse", "drop"; to a patient caller, "unsettled" or "running");
+--        gen, since and deadline for the header; the record as it was (`before`); the ids that
+--        were reopened; whether the task is plain; the process whose attempt it `supersedes`.
 local task, how = args.task, args.how
 local rec, before = load(task.tag)
 local reopens = how == 'call' or how == 'resume' or args.reopens
 local reopened = {}
 
--- Cursors and steps were made for one call's arguments. Under others they would skip work.
-local function forget_progress(of)
-  call('DEL', PREFIX .. 'j:' .. of.tag)
-  of.confirmed = nil
-end
-
 if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer) then
   -- This very call, repeated after a lost reply.
-  return reply({verdict = final(rec) and 'drop' or 'send', gen = rec.gen, since = rec.since})
+  return reply({verdict = final(rec) and 'drop' or 'send', gen = rec.gen,
+                since = rec.next_since or rec.since})
 elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
   return reply({verdict = 'drop'})
 elseif rec and final(rec) then
@@ -37,10 +32,14 @@ elseif rec and final(rec) then
   else
     forget_progress(old)
   end
+elseif rec and rec.state == 'running' and how == 'call' then
+  if args.patient then return reply({verdict = 'running'}) end
+  local flag = flag_of(rec)
+  reopened[1], task.since = task.id, flag and math.max(now, flag.at + 1) or task.since
 elseif rec and how == 'step' and not rec.unsent then
   -- Sent twice by a step that ran twice. Under one generation, only one copy runs.
   return reply({verdict = 'send', gen = rec.gen, since = rec.since})
-elseif rec and (how == 'retry' and rec.attempt ~= args.attempt
+elseif rec and (how == 'retry' and (rec.attempt ~= args.attempt or rec.called)
                 or how == 'resend' and not rec.resend
                 or how == 'seen' and task.gen < rec.gen) then
   return reply({verdict = 'drop'})
@@ -60,6 +59,11 @@ local function rename(old, new)
   if not (old.plain and old.attempts) then old.name = new.name end
 end
 
+-- A group that has ended is sent again under its id. Its members have new ones.
+if args.group and call('EXISTS', PREFIX .. 'm:' .. args.group) == 0
+    and call('DEL', PREFIX .. 'c:' .. args.group) == 1 then
+  call('DEL', PREFIX .. 'f:' .. args.group)
+end
 for _, step in ipairs(args.steps or {}) do
   local old = load(step.tag)
   if old and old.attempt == args.attempt and old.state == 'running' then
@@ -96,10 +100,12 @@ end
 if rec.since then task.since = math.max(rec.since, task.since or 0) end
 local gen, own = math.max(task.gen, rec.gen + 1), args.same and rec.own or task.own
 for _, field in ipairs({'tag', 'id', 'scopes', 'chain', 'root', 'deadline', 'eta', 'expires',
-                        'labels', 'since', 'queue', 'parent_id', 'root_id', 'group_id', 'quiet'}) do
+                        'labels', 'queue', 'parent_id', 'root_id', 'group_id', 'quiet'}) do
   rec[field] = task[field]
 end
+-- The live attempt must still hear of the cancels that a caller's new send forgets.
 rec.called = rec.state == 'running' and how == 'call' or nil
+if rec.called then rec.next_since = task.since else rec.since, rec.next_since = task.since, nil end
 rec.gen, rec.own, rec.unsent, rec.origin, rec.exposed = gen, own, nil, nil, nil
 classify(rec, task)
 rename(rec, task)
@@ -107,7 +113,9 @@ promote(rec.tag, rec.chain)
 
 local ending = how ~= 'seen' and (how == 'step' or not rec.plain) and refusal(rec)
 if ending and how == 'retry' then return reply({verdict = 'refuse', ending = ending}) end
-if how == 'retry' and not args.same then forget_progress(rec) end
+if how == 'retry' and not args.same or how == 'call' and rec.attempts and not rec.called then
+  forget_progress(rec)
+end
 if ending and rec.state == 'queued' then
   decide(rec, ending)
   rec.undelivered = nil
@@ -116,7 +124,7 @@ else
 end
 if rec.plain and not ending then discard_message(rec) else keep_message(rec) end
 if before or args.steps or ending or not rec.plain then save(rec) end
-return reply({verdict = ending and 'refuse' or 'send', gen = gen, since = rec.since,
-              deadline = rec.deadline, plain = rec.plain,
+return reply({verdict = ending and 'refuse' or 'send', gen = gen, since = task.since,
+              deadline = rec.deadline, plain = rec.plain, supersedes = rec.called and rec.owner,
               record = ending and rec or nil, before = before,
               reopened = reopened[1] and reopened or nil})

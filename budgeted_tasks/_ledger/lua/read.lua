@@ -39,7 +39,11 @@ for _, tag in ipairs(tags) do
     local counts = call('HGETALL', PREFIX .. 'c:' .. tag)
     if counts[1] then
       local chain = call('GET', PREFIX .. 'a:' .. tag) or tag
-      found[#found + 1] = {tag = tag, counts = counts, flag = flag_of({tag = tag, scopes = 'c' .. chain})}
+      local flag = flag_of({tag = tag, scopes = 'c' .. chain})
+      local member = flag and call('SRANDMEMBER', PREFIX .. 'm:' .. tag)
+      member = member and get(PREFIX .. 't:' .. member)
+      local resumed = member and not flag_of(member)
+      found[#found + 1] = {tag = tag, counts = counts, flag = not resumed and flag or nil}
     end
   end
 end

@@ -74,6 +74,12 @@ local function calm()
   return now < pulse.calm
 end
 
+-- Cursors and steps were made for one call's arguments. Under others they would skip work.
+local function forget_progress(rec)
+  call('DEL', PREFIX .. 'j:' .. rec.tag)
+  rec.confirmed = nil
+end
+
 -- A sender may know a task only by its name. Then the workers have said what kind it is.
 local function classify(rec, task)
   local kind = task.kind or call('HGET', PREFIX .. 'names', task.name) or 'plain'
