@@ -14,7 +14,7 @@ ID, TAG = "I" * 36, "T" * 12
 
 
 class Pings(Task):
-    """The least that any record of a task's send, start and end can cost."""
+    """The cost of a round trip at each of a task's send, start and end."""
 
     @cached_property
     def _connection(self):

@@ -6,8 +6,8 @@ import math
 import re
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
-from weakref import WeakSet
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ._scopes import clock, values
@@ -34,8 +34,8 @@ _STATUS = "504 Gateway Timeout"
 #: The last two send a file, on servers that have those extensions of ASGI.
 _BODY_MESSAGES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
-#: The ASGI requests that are over.
-_over: WeakSet[Run] = WeakSet()
+#: Set when the ASGI request that made this context is over.
+_over: ContextVar[asyncio.Event | None] = ContextVar("budgeted_tasks.over", default=None)
 
 
 def inherit() -> Budget:
@@ -160,8 +160,16 @@ class ASGIMiddleware:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         # uvicorn starts a request in the context in which its connection last resumed reading,
         # which can be that of the request before.
-        if (outer := current.get()) and outer.run in _over:
+        if (earlier := _over.get()) and earlier.is_set():
             current.set(None)
+        token = _over.set(over := asyncio.Event())
+        try:
+            await self._in_budget(scope, receive, send)
+        finally:
+            over.set()
+            _over.reset(token)
+
+    async def _in_budget(self, scope: Any, receive: Any, send: Any) -> None:
         seconds = math.inf
         if scope["type"] == "http":
             headers = _header(scope, b"budget-ms"), _header(scope, b"grpc-timeout")
@@ -202,9 +210,6 @@ class ASGIMiddleware:
                 raise
             _log(error)
             return False
-        finally:
-            if scope.parent is None:
-                _over.add(scope.run)
         return True
 
 

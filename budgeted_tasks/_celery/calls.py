@@ -47,12 +47,19 @@ def polls(seconds: float) -> Iterator[None]:
         yield
 
 
+def _may_have_run(record: Record) -> bool:
+    """Whether a stored result would be that of a worker that lacks the library. Once a chord's
+    member is being settled, it is rather its fallback."""
+    falls_back = record["state"] == "timed_out" and "body" in record and "owner" in record
+    return "undelivered" in record and not falls_back
+
+
 def _shown(record: Record, found: endings.Ending | None) -> Status:
     """A record's status, with the ending that a reaper would give it where none has yet."""
     status = status_of(record)
     if record.get("abandoned"):
         found = endings.after_death(record, found)
-    elif found is None or found.stops or (status.final and "undelivered" not in record):
+    elif found is None or found.stops or (status.final and not _may_have_run(record)):
         return status
     changes: dict[str, Any] = {"state": found.state, "reason": found.reason, "error": found.error}
     return dataclasses.replace(status, **changes, forced=found.forced, note=None)

@@ -92,11 +92,15 @@ def _run(task: Any, body: Callable[[], Any], sent: header.Header | None) -> Any:
     if sent:
         limit, shared = min(limit, sent.own - clock.epoch), sent.lineage.deadline - clock.epoch
         lineage = blocks.inherited().add(*sent.lineage.frames())
-    elif outer is None:  # A plain task may be calling it, as in `chunks`.
+    elif (
+        outer is None or outer.limit == math.inf
+    ):  # A plain task may be calling it, as in `chunks`.
         shared = blocks.inherited().deadline - clock.epoch
     title = "the shared deadline" if shared < limit else budget_title(limits.budget)
-    run = outer.run if outer else Run(task.name, limits.grace_in(installed(task.app)))
-    journal = run.journal
+    run = outer.run if outer else Run()
+    name, grace, journal = run.name, run.grace, run.journal
+    if not name:  # No task is running around this one.
+        run.name, run.grace = task.name, limits.grace_in(installed(task.app))
     if not journal or sent:
         new = Journal(task.request.id or str(uuid.uuid4()), lambda: binding_of(task.app).ledger)
         run.journal = _journals.get({}).setdefault(new.task_id, new) if sent else new
@@ -126,4 +130,4 @@ def _run(task: Any, body: Callable[[], Any], sent: header.Header | None) -> Any:
             raise DeadlineExceeded(endings.raised_late(late, error)) from error
         raise
     finally:
-        run.journal = journal
+        run.name, run.grace, run.journal = name, grace, journal

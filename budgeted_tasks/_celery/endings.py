@@ -22,8 +22,6 @@ from .._scopes.values import MAX_REASON
 
 #: A task is given up when its process has died this often with no progress in between.
 MAX_DEATHS = 3
-#: Begins the traceback of a stored fallback, which tells it from a value that the task returned.
-FALLBACK = "A fallback, in place of "
 
 
 class Cancelled(TaskRevokedError):
@@ -137,8 +135,7 @@ def in_backend(meta: dict[str, Any] | None) -> Ending | None:
     if meta is None or meta["status"] not in states.READY_STATES:
         return None
     if meta["status"] == states.SUCCESS:
-        fell_back = (meta.get("traceback") or "").startswith(FALLBACK)
-        return Ending("timed_out", meta["traceback"]) if fell_back else COMPLETED
+        return COMPLETED
     error = meta["result"]
     state = "cancelled" if meta["status"] == states.REVOKED else _BY_EXCEPTION.get(type(error))
     if state is None:

@@ -10,7 +10,6 @@ import celery
 from celery import Celery
 from celery._state import _task_stack, get_current_worker_task
 from celery.app.trace import _install_stack_protection
-from celery.backends.redis import RedisBackend
 
 current_worker_task: Callable[[], Any] = get_current_worker_task
 
@@ -69,10 +68,8 @@ def for_each_backend(app: Celery, adapt: Callable[[Any], None]) -> None:
 
 
 def ready_chord(backend: Any, group: str | None, position: int | None) -> bool:
-    """Prepare a chord to hear of a member whose process has died, perhaps after telling it.
+    """Prepare a chord on Redis to hear of a member whose process died, perhaps after telling it.
     Returns whether to tell it. A live member that is sending the body is done in a moment."""
-    if not isinstance(backend, RedisBackend):
-        return True
     client, key = backend.client, partial(backend.get_key_for_group, group)
     if celery.VERSION >= (5, 7):
         # The last member claims the sending of the body, and may have died with the claim.

@@ -13,7 +13,7 @@ from .._ledger.presence import Hold
 from .._scopes import clock
 from . import databases, endings, forks, hooks, messages, publishing, recording
 from .binding import Binding
-from .settling import Settlement, stored
+from .settling import NO_FALLBACK, Settlement, stored
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -72,7 +72,9 @@ def _release(
         if reply["verdict"] != "done" or "lease" not in record:
             return {}
     elif record.get("undelivered") and found and not found.stops:
-        return {"state": found.state}  # A worker that lacks the library has run it.
+        if meta and not _is_our_fallback(binding, record, meta):
+            return {"state": found.state}  # A worker that lacks the library has run it.
+        meta = None
     if record["state"] == "queued":
         message = messages.recall(binding.app, binding.ledger, record)
         countdown = None
@@ -87,7 +89,7 @@ def _release(
     message = message or messages.recall(binding.app, binding.ledger, record)
     settlement = Settlement(binding, record, message, error)
     settlement.release()
-    if meta and found is endings.COMPLETED and message.get("chord"):
+    if meta and meta["status"] == states.SUCCESS and message.get("chord"):
         settlement.tell_chord(states.SUCCESS, meta["result"])  # It may have died before doing so.
     if (
         foreign
@@ -96,6 +98,14 @@ def _release(
     ):
         return {"retry": RETRY}  # It has hooks, and its own workers may only be restarting.
     return settlement
+
+
+def _is_our_fallback(binding: Binding, record: Record, meta: dict[str, Any]) -> bool:
+    """An earlier try to settle it may have stored that. It can bear no mark: django-celery-results
+    keeps only the value."""
+    message = messages.recall(binding.app, binding.ledger, record)
+    fallback = Settlement(binding, record, message).fallback
+    return "deaths" in record or (fallback is not NO_FALLBACK and meta["result"] == fallback)
 
 
 def finish(binding: Binding, settlements: list[Settlement], **how: Any) -> None:

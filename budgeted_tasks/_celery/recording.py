@@ -51,8 +51,9 @@ class Receipt(NamedTuple):
     gen: int | None
     origin: str
     steps: list[Record]
-    #: The task's record as it was.
-    before: str | None = None
+    how: str = "call"
+    #: By tag, the records as they were.
+    before: Mapping[str, str] = {}
     #: By id, the endings that the result backend has been made to forget.
     forgotten: Mapping[str, Any] = {}
 
@@ -71,22 +72,34 @@ def record_send(
         args["resumer"] = secrets.token_urlsafe(6)
     kept = messages.keep(app, message, serializer)
     reopened: list[str] = []
+    before: dict[str, str] = {}
     for batch in batches(steps[:-BATCH]):
         early = ledger.run("publish", steps=batch, more=True, **args)
         reopened += early.get("reopened", ())
+        before |= early.get("before", {})
         task.update({"since": early["since"]} if "since" in early else {})
     args.update(steps=steps[-BATCH:] or None, aliases=aliases or None)
     reply = _publish(binding, message, kept, args)
-    receipt = Receipt(message, reply.get("gen"), origin, steps, reply.get("before"))
+    receipt = Receipt(
+        message, reply.get("gen"), origin, steps, how, before | reply.get("before", {})
+    )
     if reopened := list(dict.fromkeys(reopened + reply.get("reopened", []))):
+        receipt = receipt._replace(forgotten=_readable(binding, message["task"], reopened))
         try:
-            endings = {id: stored(binding, message["task"], id) for id in reopened}
-            receipt = receipt._replace(forgotten=endings)
             forget(backend_of(binding, message["task"]), reopened)
         except Exception:
-            take_back(binding, receipt)
+            if how != "seen":  # That message has been sent already.
+                take_back(binding, receipt)
             raise
     return reply, receipt
+
+
+def _readable(binding: Binding, name: str, ids: list[str]) -> dict[str, Any]:
+    found = {}
+    for id in ids:
+        with suppress(Exception):  # Another serializer may have written it.
+            found[id] = stored(binding, name, id)
+    return found
 
 
 def _publish(binding: Binding, message: Message, kept: Kept | None, args: Record) -> Record:
@@ -124,7 +137,8 @@ def take_back(binding: Binding, receipt: Receipt) -> None:
             "unpublish",
             tag=tag_of(message["id"]),
             gen=receipt.gen,
-            before=receipt.before,
+            before=receipt.before or None,
+            call=receipt.how == "call",
             origin=receipt.origin,
             steps=[step["tag"] for step in receipt.steps] or None,
         )

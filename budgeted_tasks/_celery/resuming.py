@@ -17,7 +17,6 @@ from .._scopes.values import Duration
 from . import cancelling, header, messages, private, publishing, sender, workflow
 from .binding import Binding, binding_of, installed
 from .calls import clean_id, polls, read, status
-from .settling import release_early
 
 #: How long `resume` waits for a worker to settle the ending.
 _SETTLE = 15.0
@@ -81,9 +80,6 @@ def resume(
         publishing.send_again(binding, message, "resume")
     except publishing.NotSent:
         raise ValueError(f"{task} has just been resumed by someone else") from None
-    except Exception:
-        release_early(binding, record)  # The steps after it take its ending again.
-        raise
     result = binding.app.AsyncResult(id)
     result.ignored = "quiet" in record
     return result

@@ -13,7 +13,7 @@ from celery.exceptions import ChordError, SoftTimeLimitExceeded
 from .._ledger.ledger import Record, batches, present
 from .._ledger.status import reason_of
 from .._scopes.blocks import detached
-from . import endings, hooks, messages, patience, private, workflow
+from . import counters, endings, hooks, messages, patience, private, workflow
 from .binding import Binding
 from .workflow import Message, Signature, Step
 
@@ -170,16 +170,15 @@ class Settlement:
         ignored = message.get("ignore_result")
         if task is not None:
             ignored = (ignored or task.ignore_result) and not task.store_errors_even_if_ignored
-        state, result, mark = self.state, error, None
+        state, result = self.state, error
         # `get()` on a chord raises any member's error, so a fallback must stand as a success.
         # A chord that polls its members also raises the errors of their earlier steps.
         stands_in = message["id"] == self.end.id or not self.backend.supports_native_join
         if self.fallback is not NO_FALLBACK and stands_in:
-            state, result, mark = states.SUCCESS, self.fallback, f"{endings.FALLBACK}{error!r}"
+            state, result = states.SUCCESS, self.fallback
         if not ignored:
             backend = backend_of(self.binding, message["task"])
-            request = messages.context(message)
-            backend.store_result(message["id"], result, state, traceback=mark, request=request)
+            backend.store_result(message["id"], result, state, request=messages.context(message))
 
     def notify(self, *, own: bool, called: Signature | None = None) -> None:
         """Tell the chord, and call error callbacks: the task's `own`, and the chord bodies' but for
@@ -215,9 +214,15 @@ class Settlement:
         }
         # If this sends the body, that inherits from the member as it would in the member's process.
         with hooks.standing_in(self.binding.app, member) as request, patience.settling():
-            died = "dead" in self.record or "deaths" in self.record
-            if not died or private.ready_chord(self.backend, end.group, end.position):
+            if self._chord_is_untold():
                 self.backend.on_chord_part_return(request, state, result)
+
+    def _chord_is_untold(self) -> bool:
+        if "dead" not in self.record and "deaths" not in self.record:
+            return True
+        if isinstance(self.backend, RedisBackend):
+            return private.ready_chord(self.backend, self.end.group, self.end.position)
+        return counters.lacks_a_member(self.backend, self.end.group)
 
     def finish(self, *, events: str | None, ran: bool = False) -> None:
         """All that follows `release`. `ran`: it stopped a body here, inside Celery's tracer."""

@@ -41,18 +41,30 @@ def _is_outdated(binding: Binding, backend: Any, pushed: dict[str, Any]) -> bool
 def _wait(backend: Any, wait: Callable[..., Any], result: Any, *args: Any, **options: Any) -> Any:
     """Celery subscribes and then reads the result, without waiting for the subscription to hold.
     One that is stored in between is never heard of, and a stop stores several in a row."""
-    theirs, due = options.pop("on_interval", None), time.monotonic() + _AGAIN
+    given, due = dict(options), time.monotonic() + _AGAIN
+
+    def on_message(meta: dict[str, Any]) -> None:
+        nonlocal due
+        given["on_message"](meta)
+        due = max(due, time.monotonic() + _AGAIN)  # A read would overtake the messages that follow.
 
     def on_interval() -> None:
         nonlocal due
-        if theirs:
-            theirs()
+        if given.get("on_interval"):
+            given["on_interval"]()
         if time.monotonic() >= due:
             due = math.inf
-            members = result.results if isinstance(result, ResultSet) else [result]
-            ids = {member.id for member in members if not member.on_ready.ready}
             with suppress(redis.RedisError):  # Celery reads again itself when it reconnects.
-                for _, meta in backend.get_many(ids, interval=0, max_iterations=1):
-                    backend.result_consumer.on_state_change(meta, None)
+                _read_again(backend, result)
 
-    return wait(result, *args, on_interval=on_interval, **options)
+    options.update(on_interval=on_interval, on_message=given.get("on_message") and on_message)
+    return wait(result, *args, **options)
+
+
+def _read_again(backend: Any, result: Any) -> None:
+    if not isinstance(result, ResultSet):
+        result.ready()
+        return
+    ids = {member.id for member in result.results if not member.on_ready.ready}
+    for _, meta in backend.get_many(ids, interval=0, max_iterations=1):
+        backend.result_consumer.on_state_change(meta, None)

@@ -43,6 +43,15 @@ class Alarm:
         if wait and thread is not None and thread is not threading.current_thread():
             thread.join()
 
+    def _start(self) -> bool:
+        thread = threading.Thread(target=self._ring, name="budget-alarm", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # The process has all the threads that it may have.
+            return False
+        self._spent, self._thread = True, thread
+        return True
+
     def _ring(self) -> None:
         try:
             self._action()
@@ -82,13 +91,9 @@ class _Watchdog:
         """Start the alarms that are due, and return the time of the next."""
         with self.lock:
             while self._heap and self._heap[0][0] <= clock.now():
-                alarm = heapq.heappop(self._heap)[2]
-                if not alarm._spent:
-                    alarm._spent = True
-                    alarm._thread = threading.Thread(
-                        target=alarm._ring, name="budget-alarm", daemon=True
-                    )
-                    alarm._thread.start()
+                entry = heapq.heappop(self._heap)
+                if not entry[2]._spent and not entry[2]._start():
+                    heapq.heappush(self._heap, (clock.now() + 0.1, *entry[1:]))
             return self._heap[0][0] if self._heap else math.inf
 
     def _watch(self) -> None:

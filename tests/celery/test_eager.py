@@ -1,5 +1,6 @@
 import math
 import time
+from datetime import UTC, datetime
 
 import pytest
 from celery import Celery, Task, chain, chord, group
@@ -120,6 +121,27 @@ def test_an_eager_link_shares_the_budget_and_an_error_callback_inherits_nothing(
     with bt.budget(0.05):
         task.apply_async(link_error=noting.si())
         assert bt.remaining() == 0
-    noting.apply_async(budget=0, link_error=noting.si())
+    noting.apply_async(deadline=datetime(2020, 1, 1, tzinfo=UTC), link_error=noting.si())
     assert 50 < left[0] <= 60.001
     assert left[1:] == [math.inf] * 2
+
+
+def test_a_task_keeps_its_name_and_grace_under_a_workflows_budget(app):
+    left = []
+
+    def cleans(self):
+        try:
+            bt.sleep(60)
+        finally:
+            with bt.shield():
+                left.append(bt.remaining())
+
+    task = define(app, cleans, grace=60)
+    with pytest.raises(bt.DeadlineExceeded, match="cleans ran out of the shared deadline"):
+        (task.si() | task.si()).apply_async(budget=0.2).get()
+    assert left[0] > 50
+
+
+def test_eager_chunks_share_a_budget(app):
+    [[left]] = define(app, sleeps).chunks([(0,)], 1).apply_async(budget=60).get()
+    assert 50 < left <= 60.001

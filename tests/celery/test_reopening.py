@@ -4,9 +4,12 @@ import os
 import signal
 
 import pytest
+import redis
 from celery import group, uuid
 
 import budgeted_tasks as bt
+from budgeted_tasks._ledger.calling import Caller
+from tests.celery.refusing import refused
 from tests.celery.tasks import hooked, job, lingers
 from tests.harness import wait_until
 
@@ -96,3 +99,44 @@ def test_a_cancel_that_comes_before_a_groups_first_send_holds(stack):
     bt.cancel(id := uuid())
     group(job.si(), job.si()).apply_async(task_id=id)
     assert stack.reaches(id).tasks == {"cancelled": 2}
+
+
+def test_a_send_that_the_broker_refuses_leaves_the_endings_that_it_would_have_reopened(new_stack):
+    stack = new_stack()
+    stack.worker()
+    ids = uuid(), uuid()
+
+    def workflow():
+        return job.si().set(task_id=ids[0]) | job.si("fail").set(task_id=ids[1])
+
+    workflow().delay()
+    statuses = [stack.settled(id) for id in ids]
+    with refused(stack):
+        workflow().apply_async(retry=False)
+    assert [bt.status(id) for id in ids] == statuses
+    assert stack.app.AsyncResult(ids[0]).get(timeout=5) == "done"
+    with pytest.raises(ValueError, match="boom"):
+        stack.app.AsyncResult(ids[1]).get(timeout=5)
+
+
+def test_an_earlier_result_that_cannot_be_read_does_not_stop_a_send(new_stack):
+    stack = new_stack(kind="redis")
+    stack.worker()
+    id = stack.settled(job.delay()).id
+    stack.redis.client.set(stack.app.backend.get_key_for_task(id), b"\x80 another serializer's")
+    assert job.apply_async(["return", "new"], task_id=id).get(timeout=30) == "new"
+
+
+def test_a_send_whose_reply_is_lost_still_clears_the_earlier_result(stack, monkeypatch):
+    id, exchange, lost = stack.settled(job.delay()).id, Caller._exchange, []
+
+    def lose_a_reply(caller, holder, command):
+        reply = exchange(caller, holder, command)
+        if b'"how":"call"' in command and not lost:
+            lost.append(reply)
+            raise redis.ConnectionError
+        return reply
+
+    monkeypatch.setattr(Caller, "_exchange", lose_a_reply)
+    assert job.apply_async(["return", "new"], task_id=id).get(timeout=30) == "new"
+    assert lost

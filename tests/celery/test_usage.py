@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import uuid
 
 import pytest
@@ -199,3 +200,21 @@ def test_a_caller_gets_a_result_whose_push_it_missed(new_stack, in_group):
 
     assert result.get(timeout=10, on_interval=store_with_no_push) == expected
     assert stored
+
+
+def test_a_slow_listener_hears_every_message(new_stack):
+    stack = new_stack(kind="redis")
+    backend, heard, states = stack.app.backend, [], ["PROGRESS"] * 30 + ["SUCCESS"]
+    result, unsent = stack.app.AsyncResult("reports"), list(states)
+
+    def listen(meta):
+        heard.append(meta["status"])
+        time.sleep(0.02)
+
+    def report():
+        subscribed = stack.redis.client.pubsub_numsub(backend.get_key_for_task(result.id))[0][1]
+        while subscribed and unsent:
+            backend.store_result(result.id, None, unsent.pop(0))
+
+    result.get(timeout=30, on_message=listen, on_interval=report)
+    assert heard[-len(states) :] == states

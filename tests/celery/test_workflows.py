@@ -3,10 +3,10 @@ import uuid
 import pytest
 from celery import chain, chord, group, signature
 from celery.exceptions import ChordError, NotRegistered, Reject, TaskRevokedError
-from kombu.exceptions import EncodeError, OperationalError
-from kombu.transport import memory
+from kombu.exceptions import EncodeError
 
 import budgeted_tasks as bt
+from tests.celery.refusing import refused
 from tests.celery.tasks import collect, errback, hooked, job, optional, plain, slow_hook
 from tests.harness import wait_until
 
@@ -167,7 +167,6 @@ def test_a_stored_fallback_does_not_pass_for_a_result_while_it_is_settled(new_st
     assert result.get(timeout=30) == ["done", "n/a"]
     stack.saw(result.parent[1], "holding")
     assert bt.status(result.parent[1].id).state == "timed_out"
-    assert "DeadlineExceeded" in result.parent[1].traceback
     stack.open(result.parent[1])
 
 
@@ -279,32 +278,10 @@ def test_a_publish_that_fails_leaves_no_record(new_stack):
     ids = Ids()
     with pytest.raises(EncodeError):
         ids(job.si(object())).delay()
-    stack.connect(broker_url="memory://", broker_transport="tests.celery.test_workflows:Refusing")
-    with pytest.raises(OperationalError):
+    with refused(stack):
         (ids(job.si()) | ids(job.si())).apply_async(retry=False)
     assert [bt.status(id) for id in ids] == [None] * 3
     assert stack.redis.client.keys("budget:*") == []
-
-
-def test_a_publish_that_fails_leaves_the_ending_that_it_would_have_reopened(new_stack):
-    stack = new_stack(kind="redis")
-    stack.worker()
-    done, failed = job.delay(), job.delay("fail")
-    statuses = [stack.settled(done), stack.settled(failed)]
-    stack.connect(broker_url="memory://", broker_transport="tests.celery.test_workflows:Refusing")
-    for result in (done, failed):
-        with pytest.raises(OperationalError):
-            job.apply_async(task_id=result.id, retry=False)
-    assert [bt.status(done.id), bt.status(failed.id)] == statuses
-    assert stack.app.AsyncResult(done.id).get(timeout=5) == "done"
-    with pytest.raises(ValueError):
-        stack.app.AsyncResult(failed.id).get(timeout=5)
-
-
-class Refusing(memory.Transport):
-    class Channel(memory.Channel):
-        def basic_publish(self, *args, **kwargs):
-            raise OperationalError("refused")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from celery import chord, group
 
 import budgeted_tasks as bt
 from budgeted_tasks._scopes.lineage import tag_of
+from tests.celery.refusing import refused
 from tests.resuming import tasks
 from tests.resuming.tasks import after, plain, rows
 
@@ -249,3 +250,20 @@ def test_a_send_beside_a_live_attempt_starts_with_no_cursor(stack):
     stack.saw(result, "prepared", times=2)
     stack.reaches(result, "completed")
     assert done(stack, result) == [0, 1, 2, 0, 1]
+
+
+def test_sends_that_the_broker_refuses_leave_a_stopped_chain_as_it_was(new_stack):
+    stack = new_stack(tasks.MODULE, task_publish_retry=False)
+    stack.worker()
+    last = (rows.si(4, [2]) | after.s()).delay()
+    first = cancelled(stack, last.parent, 2)
+    statuses = [stack.settled(first), stack.settled(last)]
+    with refused(stack):
+        rows.apply_async([9], task_id=first.id)
+    with refused(stack):
+        bt.resume(first.id)
+    assert [bt.status(first.id), bt.status(last.id)] == statuses
+    assert stack.app.AsyncResult(last.id).state == "REVOKED"
+    assert bt.resume(first.id).get(timeout=30) == 4
+    assert done(stack, first) == [0, 1, 2, 3]
+    stack.reaches(last, "completed")

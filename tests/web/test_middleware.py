@@ -199,15 +199,15 @@ def test_work_after_the_response_and_other_protocols_are_not_limited(kind, last)
 
 
 @pytest.mark.parametrize("headers", [[], [(b"budget-ms", b"50000")]])
-@pytest.mark.parametrize("first", [504, 200])
-def test_a_request_inherits_no_limit_from_the_last_on_its_connection(first, headers):
+@pytest.mark.parametrize(("first", "limit"), [(504, b"300"), (200, b"50000"), (200, b"")])
+def test_a_request_inherits_no_limit_from_the_last_on_its_connection(first, limit, headers):
     contexts, statuses = [], []
 
     async def app(scope, receive, send):
         if contexts:
             assert bt.remaining() > 40
         else:
-            with bt.stage("upload", budget=1):
+            with bt.budget(1):
                 # Where uvicorn resumes reading, and so where it starts the next request.
                 contexts.append(contextvars.copy_context())
             if first == 504:
@@ -221,7 +221,7 @@ def test_a_request_inherits_no_limit_from_the_last_on_its_connection(first, head
     def serve(headers):
         asyncio.run(web.ASGIMiddleware(app)({"type": "http", "headers": headers}, None, send))
 
-    serve([(b"budget-ms", b"300" if first == 504 else b"50000")])
+    serve([(b"budget-ms", limit)])
     contexts[0].run(serve, headers)
     assert statuses == [first, None, 200, None]
 

@@ -2,22 +2,40 @@
 -- args: task (the record's fields), how, attempt (the sender's), same (task, not a replacement),
 --       again (it has run before), bare (no header came), reopens, steps, origin (names their
 --       workflow), aliases (group to chain), more (only steps, for now), replaces (the
---       workflow takes its sender's place, so what waits on that is not sent anew). ARGV 6, 7: the message.
---       resumer (tells two resumes in one millisecond apart), group (it is that group's first send).
+--       workflow takes its sender's place, so what waits on that is not sent anew), resumer (tells
+--       two resumes in one millisecond apart), group (whose first member it is), patient.
+--       ARGV 6, 7: the message.
 -- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
 --      "resend" by the holder of a requeued task; "resume"; "seen" a message that has no record.
 -- Reply: verdict ("send", "refuse", "drop"; to a patient caller, "unsettled" or "running");
---        gen, since and deadline for the header; the record as it was (`before`); the ids that
---        were reopened; whether the task is plain; the process whose attempt it `supersedes`.
+--        gen, since and deadline for the header; by tag, the records as they were (`before`); the
+--        ids that were reopened; whether the task is plain; the process whose attempt it
+--        `supersedes`.
 local task, how = args.task, args.how
-local rec, before = load(task.tag)
+local rec, json = load(task.tag)
 local reopens = how == 'call' or how == 'resume' or args.reopens
-local reopened = {}
+local reopened, before = {}, {[task.tag] = json}
+
+-- Kept for a minute, so that unpublish.lua can put it back.
+local function set_aside(kind, old)
+  local key = PREFIX .. kind .. old.tag
+  if how == 'call' and call('EXISTS', key) == 1 then
+    call('RENAME', key, key .. ':' .. old.gen)
+    call('PEXPIRE', key .. ':' .. old.gen, 60000)
+  end
+end
 
 if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer) then
-  -- This very call, repeated after a lost reply.
+  -- This very call, repeated after a lost reply. Whatever it may have reopened has no result yet.
+  if reopens and rec.since and rec.state == 'queued' then
+    reopened[1] = task.id
+    for _, step in ipairs(args.steps or {}) do
+      local waiting = load(step.tag)
+      if waiting and waiting.unsent and not final(waiting) then table.insert(reopened, step.id) end
+    end
+  end
   return reply({verdict = final(rec) and 'drop' or 'send', gen = rec.gen,
-                since = rec.next_since or rec.since})
+                since = rec.next_since or rec.since, reopened = reopened[1] and reopened or nil})
 elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
   return reply({verdict = 'drop'})
 elseif rec and final(rec) then
@@ -30,6 +48,7 @@ elseif rec and final(rec) then
   if how == 'resume' then
     rec.attempts, rec.confirmed, rec.resumer = old.attempts, old.confirmed, args.resumer
   else
+    set_aside('j:', old)
     forget_progress(old)
   end
 elseif rec and rec.state == 'running' and how == 'call' then
@@ -65,7 +84,7 @@ if args.group and call('EXISTS', PREFIX .. 'm:' .. args.group) == 0
   call('DEL', PREFIX .. 'f:' .. args.group)
 end
 for _, step in ipairs(args.steps or {}) do
-  local old = load(step.tag)
+  local old, old_json = load(step.tag)
   if old and old.attempt == args.attempt and old.state == 'running' then
     -- The sender is being replaced by a workflow, whose last step takes over its id.
     old.unsent, old.gen, old.own = true, old.gen + 1, nil
@@ -76,7 +95,7 @@ for _, step in ipairs(args.steps or {}) do
   elseif not old or (reopens and final(old) and (reopened[1] == task.id
                                                  or (old.origin ~= args.origin and not args.replaces))) then
     if old then
-      reopened[#reopened + 1], task.since = step.id, now
+      reopened[#reopened + 1], task.since, before[step.tag] = step.id, now, old_json
       discard_message(old)
     end
     step.origin, step.since, step.eta = args.origin, task.since, task.eta
@@ -90,7 +109,11 @@ for group, chain in pairs(args.aliases or {}) do
   call('SET', PREFIX .. 'a:' .. group, chain, 'PX', ttl_of({state = 'queued', deadline = task.deadline, eta = task.eta}))
   promote(group, chain)
 end
-if args.more then return reply({since = task.since, reopened = reopened[1] and reopened or nil}) end
+if args.more then
+  return reply({since = task.since, before = next(before) and before,
+                reopened = reopened[1] and reopened or nil})
+end
+local was = json and cjson.decode(json)
 
 if rec.unsent and how ~= 'call' then
   -- What the workflow's first send knew, this step's sender may not: it may lack a header.
@@ -114,6 +137,7 @@ promote(rec.tag, rec.chain)
 local ending = how ~= 'seen' and (how == 'step' or not rec.plain) and refusal(rec)
 if ending and how == 'retry' then return reply({verdict = 'refuse', ending = ending}) end
 if how == 'retry' and not args.same or how == 'call' and rec.attempts and not rec.called then
+  set_aside('j:', was)
   forget_progress(rec)
 end
 if ending and rec.state == 'queued' then
@@ -122,9 +146,10 @@ if ending and rec.state == 'queued' then
 else
   ending = nil
 end
+if was then set_aside('k:', was) end
 if rec.plain and not ending then discard_message(rec) else keep_message(rec) end
-if before or args.steps or ending or not rec.plain then save(rec) end
+if was or args.steps or ending or not rec.plain then save(rec) end
 return reply({verdict = ending and 'refuse' or 'send', gen = gen, since = task.since,
               deadline = rec.deadline, plain = rec.plain, supersedes = rec.called and rec.owner,
-              record = ending and rec or nil, before = before,
+              record = ending and rec or nil, before = next(before) and before,
               reopened = reopened[1] and reopened or nil})

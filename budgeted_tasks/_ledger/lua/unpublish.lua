@@ -1,16 +1,27 @@
 -- Take back a send that the broker did not accept.
--- args: tag, gen, before (the record as it was), origin, steps (tags).
+-- args: tag, gen, before (by tag, the records as they were), origin, steps (tags), call (a
+--       caller sent it).
 -- Reply: undone (false if the message has reached a worker after all).
-local rec = load(args.tag)
+local rec, before = load(args.tag), args.before or {}
+
+local function put_back(kind, old)
+  local key = PREFIX .. kind .. old.tag
+  if call('EXISTS', key .. ':' .. old.gen) == 0 then return false end
+  call('RENAME', key .. ':' .. old.gen, key)
+  return true
+end
+
 local undone = rec ~= nil and rec.gen == args.gen and rec.ran ~= args.gen and not final(rec)
-if undone then
-  if args.before then
-    local old = cjson.decode(args.before)
+if undone and before[args.tag] then
+  local old = cjson.decode(before[args.tag])
+  put_back('j:', old)
+  if old.body ~= rec.body or not put_back('k:', old) then
+    if args.call then discard_message(rec) end  -- It has the refused call's arguments.
     old.kept, old.body = rec.kept, rec.body
-    save(old)
-  else
-    remove(rec)
   end
+  save(old)
+elseif undone then
+  remove(rec)
 end
 for _, tag in ipairs(args.steps or {}) do
   local step = load(tag)
@@ -19,6 +30,11 @@ for _, tag in ipairs(args.steps or {}) do
     save(step)
   elseif step and step.unsent and step.origin == args.origin and not final(step) then
     remove(step)
+    if before[tag] then
+      local old = cjson.decode(before[tag])
+      old.kept, old.body = nil, nil
+      save(old)
+    end
   end
 end
 return reply({undone = undone})

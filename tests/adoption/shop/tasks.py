@@ -56,6 +56,17 @@ def dies():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@shared_task(name="shop.dies_late", base=bt.BudgetedTask, on_success=lambda *_: dies.run())
+def dies_late():
+    return "stored"
+
+
+@shared_task(name="shop.holds", base=bt.BudgetedTask)
+def holds():
+    hold()
+    return "held"
+
+
 @shared_task(name="shop.optional", base=bt.BudgetedTask, budget=0.2, grace=30, fallback="late")
 def optional():
     hold()

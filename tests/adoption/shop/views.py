@@ -60,8 +60,9 @@ def send(name, **options):
     return app.tasks[name].apply_async(**options).id
 
 
-def send_chord(member, **options):
-    header = [app.signature(member, **options), tasks.echo.s("on time")]
+def send_chord(member, other=None, **options):
+    last = app.signature(other) if other else tasks.echo.s("on time")
+    header = [app.signature(member, **options), last]
     result = chord(header, tasks.echo.s()).delay()
     return result.id, result.parent.id, [member.id for member in result.parent]
 
