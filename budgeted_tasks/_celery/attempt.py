@@ -160,8 +160,9 @@ class Attempt:
             error = error.reason  # `retry` rejects the task if the broker refuses the retry.
         self.ending, self._error = ending, error
         stops = ending.stops or ending.resend
-        if self.lease.superseded and ending.state in ("completed", "failed"):
-            self._give_way(error)
+        if self._gives_way() and ending.state in ("completed", "failed"):
+            logger.warning("%s gives way to a newer send", self.run.name, exc_info=error)
+            raise Ignore("sent again")
         if error is None and not stops:
             return result
         # What hooks send after a stop or a failure is cleanup, and must run.
@@ -171,11 +172,11 @@ class Attempt:
         finally:
             error = self._root.interrupted = self.run.overdue = None  # See `_break_cycles`.
 
-    def _give_way(self, error: BaseException | None) -> None:
-        """Keep the result from the caller of a newer send, unless a workflow needs it."""
-        if not (messages.has_waiters(self.message) or self.message.get("errbacks")):
-            logger.warning("%s gives way to a newer send", self.run.name, exc_info=error)
-            raise Ignore("sent again")
+    def _gives_way(self) -> bool:
+        """To a caller's newer send under the same id, unless a workflow needs this one."""
+        return self.lease.superseded and not (
+            messages.has_waiters(self.message) or self.message.get("errbacks")
+        )
 
     def _stop(self, ending: Ending, error: BaseException | None) -> Any:
         """Record a stop and release its waiters. Returns what the tracer should see."""
@@ -215,6 +216,8 @@ class Attempt:
     def sending(self, role: str | None, sent: Header, eta: float) -> None:
         """Called for each message that this attempt sends."""
         self._sent.add(role)
+        if (role == "retry" or self.replaced) and self._gives_way():
+            self.refused(None)
         starts = clock.unix() if eta == math.inf else max(eta, clock.unix())
         if role in ("retry", "replacement") and starts >= min(sent.lineage.deadline, sent.own):
             self.refused({"state": "timed_out"})

@@ -15,7 +15,7 @@ from .._ledger.status import report_of
 from .._scopes import clock
 from .._scopes.lineage import tag_of
 from .._scopes.scope import Run
-from . import header, ladder, logs, messages, patience, publishing, recording
+from . import header, hooks, ladder, logs, messages, patience, publishing, recording
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -130,6 +130,8 @@ class Lease(Hold):
             reply = ledger.run("start", **args)
         if reply["verdict"] == "run":
             self.gen, self.renewed = reply["gen"], asked_at
+            if "stale" in reply and not running:  # Celery would never overwrite a SUCCESS.
+                hooks.guarded(recording.forget, task.backend, [self.message["id"]])
             if reply.get("kept") != "whole" and messages.needs_arguments(task, self.message):
                 self._park(quiet=True)  # Its sender knew the task as it used to be.
         return reply
@@ -202,7 +204,7 @@ class Lease(Hold):
         return None
 
     def _finish(self, ending: Ending, settled: bool, at: float, owner: str | None) -> Record | None:
-        run = self.run
+        run, ledger = self.run, self.binding.ledger
         has_news = run.last_safe_point or run.uncertain or run.failed_call
         args = {
             "tag": self.tag,
@@ -214,12 +216,9 @@ class Lease(Hold):
             "settled": settled or None,
             "unheard": (settled and not logs.listens(ending.state)) or None,
         }
-        end = partial(
-            recording.record_end, self.binding, self.task.name, self.message["id"], **args
-        )
-        reply = end()
+        reply = ledger.run("finish", **args)
         if reply["verdict"] == "missing" and self._start(running=True)["verdict"] == "run":
-            reply = end()
+            reply = ledger.run("finish", **args)
         self.attempt = None  # From here on, heartbeats renew the lease of the ending.
         record: Record | None = reply.get("record")
         if reply["verdict"] == "done":

@@ -202,7 +202,7 @@ class _Publication:
     def _opens_group(self) -> str | None:
         """The tag of the group whose first member a caller is sending, if any."""
         in_workflow = self.message.get("group") or self.message.get("chain")
-        if not in_workflow or self.how != "call" or self.role:
+        if not in_workflow or self.how != "call" or self.role or self.replaces:
             return None
         end = workflow.end_of(workflow.signature_of(self.message))
         return tag_of(end.group) if end.group and end.position == 0 and not end.chord else None

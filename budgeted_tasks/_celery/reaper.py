@@ -11,7 +11,7 @@ from celery import states
 from .._ledger.ledger import BATCH, LedgerUnavailable, Record
 from .._ledger.presence import Hold
 from .._scopes import clock
-from . import databases, endings, forks, hooks, messages, publishing, recording
+from . import databases, endings, forks, hooks, messages, publishing
 from .binding import Binding
 from .settling import NO_FALLBACK, Settlement, stored
 from .workflow import Message
@@ -66,8 +66,9 @@ def _release(
     found = endings.in_backend(meta)
     if record["state"] == "running":
         ending, owner = endings.after_death(record, found).fields(), binding.presence.id
-        args = {"tag": record["tag"], "attempt": owner, "owner": owner, "ending": ending}
-        reply = recording.record_end(binding, record["name"], record["id"], **args, death=True)
+        reply = binding.ledger.run(
+            "finish", tag=record["tag"], attempt=owner, owner=owner, ending=ending, death=True
+        )
         record = reply.get("record", {})
         if reply["verdict"] != "done" or "lease" not in record:
             return {}

@@ -52,6 +52,8 @@ class Receipt(NamedTuple):
     origin: str
     steps: list[Record]
     how: str = "call"
+    #: The tag of the group that it opens.
+    group: str | None = None
     #: By tag, the records as they were.
     before: Mapping[str, str] = {}
     #: By id, the endings that the result backend has been made to forget.
@@ -73,16 +75,17 @@ def record_send(
     kept = messages.keep(app, message, serializer)
     reopened: list[str] = []
     before: dict[str, str] = {}
+    group = args.get("group")
     for batch in batches(steps[:-BATCH]):
         early = ledger.run("publish", steps=batch, more=True, **args)
         reopened += early.get("reopened", ())
         before |= early.get("before", {})
+        args["group"] = None  # From here on, its counts are this send's.
         task.update({"since": early["since"]} if "since" in early else {})
     args.update(steps=steps[-BATCH:] or None, aliases=aliases or None)
     reply = _publish(binding, message, kept, args)
-    receipt = Receipt(
-        message, reply.get("gen"), origin, steps, how, before | reply.get("before", {})
-    )
+    before |= reply.get("before", {})
+    receipt = Receipt(message, reply.get("gen"), origin, steps, how, group, before)
     if reopened := list(dict.fromkeys(reopened + reply.get("reopened", []))):
         receipt = receipt._replace(forgotten=_readable(binding, message["task"], reopened))
         try:
@@ -118,16 +121,6 @@ def _publish(binding: Binding, message: Message, kept: Kept | None, args: Record
             patient = False
 
 
-def record_end(binding: Binding, name: str, id: str, **args: Any) -> Record:
-    """Tell the ledger of an attempt's end, and return its reply. If a caller has sent the task
-    again meanwhile, what the attempt stored must not pass for the result of that send."""
-    reply = binding.ledger.run("finish", **args)
-    if reply["verdict"] == "superseded":
-        guarded(forget, backend_of(binding, name), [id])
-        reply = binding.ledger.run("finish", **args, cleared=True)
-    return reply
-
-
 def take_back(binding: Binding, receipt: Receipt) -> None:
     """Leave the ledger and the result backend as they were, now or when the ledger is back."""
     message = receipt.message
@@ -139,6 +132,7 @@ def take_back(binding: Binding, receipt: Receipt) -> None:
             gen=receipt.gen,
             before=receipt.before or None,
             call=receipt.how == "call",
+            group=receipt.group,
             origin=receipt.origin,
             steps=[step["tag"] for step in receipt.steps] or None,
         )

@@ -230,7 +230,7 @@ def status_of_scope(id: str, record: Record) -> Status | None:
     flag = record.get("flag", {})
     return Status(
         id=id,
-        state="stopping" if flag and state in LIVE else state,
+        state="stopping" if flag and "resumed" not in flag and state in LIVE else state,
         reason=flag.get("reason"),
         cancelled_by=flag.get("by"),
         tasks=tasks,

@@ -5,12 +5,13 @@ import signal
 
 import pytest
 import redis
-from celery import group, uuid
+from celery import chain, group, signals, uuid
 
 import budgeted_tasks as bt
+from budgeted_tasks._celery.calls import read
 from budgeted_tasks._ledger.calling import Caller
 from tests.celery.refusing import refused
-from tests.celery.tasks import hooked, job, lingers
+from tests.celery.tasks import hooked, job, lingers, plain
 from tests.harness import wait_until
 
 
@@ -36,9 +37,9 @@ def test_a_new_send_with_the_same_id_reopens_a_final_state(stack):
         assert stack.settled(result).state == "completed"
 
 
-@pytest.mark.parametrize("then", ["return", "fail", "retry"])
+@pytest.mark.parametrize("then", ["return", "fail", "retry", "replace"])
 def test_a_send_beside_a_live_attempt_gets_its_own_result(stack, then):
-    first = hooked.delay("hold_then", then)
+    first = hooked.delay("hold_then", then, *([job.si() | job.si()] if then == "replace" else []))
     stack.saw(first, "holding")
     second = send_again(stack, first, "return", "second")
     stack.open(first)
@@ -56,6 +57,33 @@ def test_what_a_superseded_attempt_stores_does_not_hide_the_new_ending(stack):
     stack.saw(second, "on_outcome")
     assert outcomes(stack, second) == ["failed"]
     assert stack.app.AsyncResult(second.id).state == "FAILURE"
+
+
+def test_the_chain_of_a_superseded_attempt_that_retries_goes_on(stack):
+    last = (hooked.si("hold_then", "retry") | job.si()).delay()
+    stack.saw(last.parent, "holding")
+    stack.open(send_again(stack, last.parent))
+    assert stack.reaches(last).state == "completed"
+
+
+def test_a_refused_send_leaves_the_result_of_an_attempt_that_ended_meanwhile(new_stack):
+    stack = new_stack(budget_lease=0.5)
+    stack.worker()
+    first = job.delay("block")
+    stack.saw(first, "holding")
+
+    def let_it_end(**_):
+        stack.open(first)
+        wait_until(lambda: read(stack.app.budgeted_tasks, first.id)["state"] == "queued")
+
+    signals.before_task_publish.connect(let_it_end)
+    try:
+        with refused(stack):
+            job.apply_async(task_id=first.id, retry=False)
+    finally:
+        signals.before_task_publish.disconnect(let_it_end)
+    assert stack.settled(first).state == "completed"
+    assert stack.app.AsyncResult(first.id).get(timeout=30) == "done"
 
 
 def test_a_send_while_the_task_is_stopping_forgets_the_cancel(stack):
@@ -95,10 +123,39 @@ def test_a_group_that_was_cancelled_can_be_sent_again_under_its_id(stack):
     assert bt.status(first[0].id).state == "cancelled"
 
 
-def test_a_cancel_that_comes_before_a_groups_first_send_holds(stack):
+@pytest.mark.parametrize("steps", [1, 40])
+def test_a_cancel_that_comes_before_a_groups_first_send_holds(stack, steps):
     bt.cancel(id := uuid())
-    group(job.si(), job.si()).apply_async(task_id=id)
-    assert stack.reaches(id).tasks == {"cancelled": 2}
+    group(chain([job.si() for _ in range(steps)]), job.si()).apply_async(task_id=id)
+    assert stack.reaches(id).tasks == {"cancelled": steps + 1}
+
+
+def test_a_groups_cancel_holds_when_its_plain_first_member_is_replaced(stack):
+    new = job.si().set(task_id=uuid())
+    members = group(plain.si("hold_then", "replace", new | job.si()), job.si("hold")).delay()
+    for member in members:
+        stack.saw(member, "holding")
+    bt.cancel(members.id)
+    stack.settled(members[1])
+    stack.open(members[0])
+    assert stack.reaches(new.id).state == "cancelled"
+
+
+def test_a_group_is_counted_once_when_its_members_ids_are_used_again_too(stack):
+    id, ids = uuid(), [uuid(), uuid()]
+    for _ in range(2):
+        group([job.si().set(task_id=each) for each in ids]).apply_async(task_id=id)
+        assert [stack.settled(each).state for each in ids] == ["completed"] * 2
+    assert bt.status(id).tasks == {"completed": 2}
+
+
+def test_a_refused_send_leaves_a_cancelled_group_as_it_was(new_stack):
+    stack = new_stack()
+    id = group(job.si(), job.si()).delay().id
+    before = bt.cancel(id, reason="wrong file")
+    with refused(stack):
+        group(job.si(), job.si()).apply_async(task_id=id, retry=False)
+    assert bt.status(id) == before
 
 
 def test_a_send_that_the_broker_refuses_leaves_the_endings_that_it_would_have_reopened(new_stack):

@@ -1,10 +1,9 @@
 -- End an attempt: decide the task's ending, or queue it again.
 -- args: tag, attempt, ending (state "queued" for no ending), report, owner (who will settle; none
 --       leaves it to a reaper), settled (nothing is left to settle), death, at (when it ended),
---       cleared (the result backend has forgotten what the attempt stored),
 --       unheard (nobody wants the record of a settled ending),
 --       unused (the attempt never ran, and may never have been admitted).
--- Reply: verdict ("done", "lost", "missing", or "superseded": clear that first) and the record.
+-- Reply: verdict ("done", "lost" or "missing") and the record.
 local rec, ending = load(args.tag), args.ending
 local ended = math.min(args.at or now, now)
 
@@ -35,8 +34,6 @@ elseif rec.attempt ~= args.attempt or rec.source then
   return reply({verdict = 'lost', record = rec})
 elseif rec.state ~= 'running' then  -- This very call, repeated after a lost reply.
   return reply({verdict = 'done', record = rec})
-elseif rec.called and not rec.plain and not args.cleared then
-  return reply({verdict = 'superseded'})
 end
 
 if ending.state == 'lost' then  -- It took itself for lost, and a failover has given it back.
@@ -44,12 +41,13 @@ if ending.state == 'lost' then  -- It took itself for lost, and a failover has g
 end
 if rec.began then learn() end
 rec.report, rec.began, rec.probe, rec.note = args.report or rec.report, nil, nil, nil
+rec.stale = nil
 -- A stop or a death ends the attempt's own retry with it, but not a caller's new send.
 local sent_again = rec.gen > rec.ran and (rec.called or not args.death)
 if ending.state == 'queued' or (sent_again and (rec.called or not ending.stops)) then
   if rec.called then
-    rec.since, rec.next_since, rec.called = rec.next_since or rec.since, nil, nil
-    forget_progress(rec)
+    rec.since, rec.next_since, rec.called, rec.stale = rec.next_since or rec.since, nil, nil, true
+    forget_progress(rec, rec.ran)
   end
   if args.death and not sent_again then
     rec.deaths = (rec.deaths or 0) + 1

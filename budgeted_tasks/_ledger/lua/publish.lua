@@ -13,17 +13,9 @@
 --        `supersedes`.
 local task, how = args.task, args.how
 local rec, json = load(task.tag)
+local earlier = rec and rec.gen
 local reopens = how == 'call' or how == 'resume' or args.reopens
 local reopened, before = {}, {[task.tag] = json}
-
--- Kept for a minute, so that unpublish.lua can put it back.
-local function set_aside(kind, old)
-  local key = PREFIX .. kind .. old.tag
-  if how == 'call' and call('EXISTS', key) == 1 then
-    call('RENAME', key, key .. ':' .. old.gen)
-    call('PEXPIRE', key .. ':' .. old.gen, 60000)
-  end
-end
 
 if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer) then
   -- This very call, repeated after a lost reply. Whatever it may have reopened has no result yet.
@@ -35,6 +27,7 @@ if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resum
     end
   end
   return reply({verdict = final(rec) and 'drop' or 'send', gen = rec.gen,
+                supersedes = rec.called and rec.owner,
                 since = rec.next_since or rec.since, reopened = reopened[1] and reopened or nil})
 elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
   return reply({verdict = 'drop'})
@@ -48,7 +41,6 @@ elseif rec and final(rec) then
   if how == 'resume' then
     rec.attempts, rec.confirmed, rec.resumer = old.attempts, old.confirmed, args.resumer
   else
-    set_aside('j:', old)
     forget_progress(old)
   end
 elseif rec and rec.state == 'running' and how == 'call' then
@@ -58,7 +50,7 @@ elseif rec and rec.state == 'running' and how == 'call' then
 elseif rec and how == 'step' and not rec.unsent then
   -- Sent twice by a step that ran twice. Under one generation, only one copy runs.
   return reply({verdict = 'send', gen = rec.gen, since = rec.since})
-elseif rec and (how == 'retry' and (rec.attempt ~= args.attempt or rec.called)
+elseif rec and (how == 'retry' and rec.attempt ~= args.attempt
                 or how == 'resend' and not rec.resend
                 or how == 'seen' and task.gen < rec.gen) then
   return reply({verdict = 'drop'})
@@ -79,9 +71,18 @@ local function rename(old, new)
 end
 
 -- A group that has ended is sent again under its id. Its members have new ones.
-if args.group and call('EXISTS', PREFIX .. 'm:' .. args.group) == 0
-    and call('DEL', PREFIX .. 'c:' .. args.group) == 1 then
-  call('DEL', PREFIX .. 'f:' .. args.group)
+if args.group and not earlier and call('EXISTS', PREFIX .. 'm:' .. args.group) == 0
+    and set_aside('c:' .. args.group, task.gen) then
+  set_aside('f:' .. args.group, task.gen)
+end
+-- A cancelled block or group is no longer stopping once one of its tasks is resumed.
+for kind, tag in frames(how == 'resume' and task.scopes or '') do
+  local key = PREFIX .. 'f:' .. tag
+  local flag = (kind == 'b' or kind == 'g') and get(key)
+  if flag then
+    flag.resumed = true
+    call('SET', key, cjson.encode(flag), 'PX', call('PTTL', key) + 1)
+  end
 end
 for _, step in ipairs(args.steps or {}) do
   local old, old_json = load(step.tag)
@@ -113,7 +114,6 @@ if args.more then
   return reply({since = task.since, before = next(before) and before,
                 reopened = reopened[1] and reopened or nil})
 end
-local was = json and cjson.decode(json)
 
 if rec.unsent and how ~= 'call' then
   -- What the workflow's first send knew, this step's sender may not: it may lack a header.
@@ -137,8 +137,7 @@ promote(rec.tag, rec.chain)
 local ending = how ~= 'seen' and (how == 'step' or not rec.plain) and refusal(rec)
 if ending and how == 'retry' then return reply({verdict = 'refuse', ending = ending}) end
 if how == 'retry' and not args.same or how == 'call' and rec.attempts and not rec.called then
-  set_aside('j:', was)
-  forget_progress(rec)
+  forget_progress(rec, earlier)
 end
 if ending and rec.state == 'queued' then
   decide(rec, ending)
@@ -146,9 +145,9 @@ if ending and rec.state == 'queued' then
 else
   ending = nil
 end
-if was then set_aside('k:', was) end
+if earlier and how == 'call' then set_aside('k:' .. rec.tag, earlier) end
 if rec.plain and not ending then discard_message(rec) else keep_message(rec) end
-if was or args.steps or ending or not rec.plain then save(rec) end
+if earlier or args.steps or ending or not rec.plain then save(rec) end
 return reply({verdict = ending and 'refuse' or 'send', gen = gen, since = task.since,
               deadline = rec.deadline, plain = rec.plain, supersedes = rec.called and rec.owner,
               record = ending and rec or nil, before = next(before) and before,

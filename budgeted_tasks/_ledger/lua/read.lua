@@ -40,10 +40,7 @@ for _, tag in ipairs(tags) do
     if counts[1] then
       local chain = call('GET', PREFIX .. 'a:' .. tag) or tag
       local flag = flag_of({tag = tag, scopes = 'c' .. chain})
-      local member = flag and call('SRANDMEMBER', PREFIX .. 'm:' .. tag)
-      member = member and get(PREFIX .. 't:' .. member)
-      local resumed = member and not flag_of(member)
-      found[#found + 1] = {tag = tag, counts = counts, flag = not resumed and flag or nil}
+      found[#found + 1] = {tag = tag, counts = counts, flag = flag}
     end
   end
 end

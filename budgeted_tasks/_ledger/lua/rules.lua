@@ -74,9 +74,17 @@ local function calm()
   return now < pulse.calm
 end
 
+-- Deletes a key, but leaves unpublish.lua a minute in which to put it back.
+local function set_aside(name, gen)
+  local key = PREFIX .. name
+  if call('EXISTS', key) == 0 then return false end
+  call('RENAME', key, key .. ':' .. gen)
+  return call('PEXPIRE', key .. ':' .. gen, 60000)
+end
+
 -- Cursors and steps were made for one call's arguments. Under others they would skip work.
-local function forget_progress(rec)
-  call('DEL', PREFIX .. 'j:' .. rec.tag)
+local function forget_progress(rec, gen)
+  set_aside('j:' .. rec.tag, gen or rec.gen)
   rec.confirmed = nil
 end
 

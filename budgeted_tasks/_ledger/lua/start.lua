@@ -8,7 +8,7 @@ local gen = args.gen or (rec and rec.gen)
 
 local function run()
   return reply({verdict = 'run', gen = rec.ran, deadline = rec.deadline, own = rec.own,
-                kept = rec.kept, doubts = doubts_of(rec, math.huge)})
+                kept = rec.kept, stale = rec.stale, doubts = doubts_of(rec, math.huge)})
 end
 
 -- What recent runs say that this task needs. When nothing has been let through for a while, one
@@ -48,7 +48,8 @@ if not ending and rec.amnesia and rec.resumable and not args.running then
 end
 if ending then
   decide(rec, ending)  -- A reaper settles it. Under overload, the pool has no time to spare.
-  rec.undelivered, rec.worker, rec.needs = nil, args.worker, ending.cause == 'needs' and needs or nil
+  rec.undelivered = rec.stale  -- Then the reaper asks the result backend first.
+  rec.worker, rec.needs = args.worker, ending.cause == 'needs' and needs or nil
   save(rec)
   return reply({verdict = 'refuse'})
 end

@@ -1,22 +1,22 @@
 -- Take back a send that the broker did not accept.
 -- args: tag, gen, before (by tag, the records as they were), origin, steps (tags), call (a
---       caller sent it).
+--       caller sent it), group (as in publish.lua).
 -- Reply: undone (false if the message has reached a worker after all).
 local rec, before = load(args.tag), args.before or {}
 
-local function put_back(kind, old)
-  local key = PREFIX .. kind .. old.tag
-  if call('EXISTS', key .. ':' .. old.gen) == 0 then return false end
-  call('RENAME', key .. ':' .. old.gen, key)
-  return true
+local function put_back(name, gen)
+  local key = PREFIX .. name
+  if call('EXISTS', key .. ':' .. gen) == 0 then return false end
+  call('RENAME', key .. ':' .. gen, key)
+  return call('PEXPIRE', key, math.max(RETENTION, DAY))
 end
 
 local undone = rec ~= nil and rec.gen == args.gen and rec.ran ~= args.gen and not final(rec)
 if undone and before[args.tag] then
   local old = cjson.decode(before[args.tag])
-  put_back('j:', old)
-  if old.body ~= rec.body or not put_back('k:', old) then
-    if args.call then discard_message(rec) end  -- It has the refused call's arguments.
+  put_back('j:' .. old.tag, old.gen)
+  if old.body ~= rec.body or not put_back('k:' .. old.tag, old.gen) then
+    if args.call and final(old) then discard_message(rec) end  -- It has the refused call's arguments.
     old.kept, old.body = rec.kept, rec.body
   end
   save(old)
@@ -36,5 +36,9 @@ for _, tag in ipairs(args.steps or {}) do
       save(old)
     end
   end
+end
+if undone and args.group then
+  put_back('c:' .. args.group, args.gen)
+  put_back('f:' .. args.group, args.gen)
 end
 return reply({undone = undone})
