@@ -17,6 +17,7 @@ local earlier = rec and rec.gen
 local reopens = how == 'call' or how == 'resume' or args.reopens
 local reopened, before = {}, {[task.tag] = json}
 
+-- First, whether this send counts, given the last one under its id.
 if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer) then
   -- This very call, repeated after a lost reply. Whatever it may have reopened has no result yet.
   if reopens and rec.since and rec.state == 'queued' then
@@ -84,6 +85,8 @@ for kind, tag in frames(how == 'resume' and task.scopes or '') do
     call('SET', key, cjson.encode(flag), 'PX', call('PTTL', key) + 1)
   end
 end
+
+-- Then the steps that wait on it.
 for _, step in ipairs(args.steps or {}) do
   local old, old_json = load(step.tag)
   if old and old.attempt == args.attempt and old.state == 'running' then
@@ -93,8 +96,8 @@ for _, step in ipairs(args.steps or {}) do
     classify(old, step)
     rename(old, step)
     save(old)
-  elseif not old or (reopens and final(old) and (reopened[1] == task.id
-                                                 or (old.origin ~= args.origin and not args.replaces))) then
+  elseif not old or (reopens and final(old)
+      and (reopened[1] == task.id or (old.origin ~= args.origin and not args.replaces))) then
     if old then
       reopened[#reopened + 1], task.since, before[step.tag] = step.id, now, old_json
       discard_message(old)
@@ -107,7 +110,8 @@ for _, step in ipairs(args.steps or {}) do
   end
 end
 for group, chain in pairs(args.aliases or {}) do
-  call('SET', PREFIX .. 'a:' .. group, chain, 'PX', ttl_of({state = 'queued', deadline = task.deadline, eta = task.eta}))
+  local ttl = ttl_of({state = 'queued', deadline = task.deadline, eta = task.eta})
+  call('SET', PREFIX .. 'a:' .. group, chain, 'PX', ttl)
   promote(group, chain)
 end
 if args.more then
@@ -115,6 +119,7 @@ if args.more then
                 reopened = reopened[1] and reopened or nil})
 end
 
+-- Last, its own record.
 if rec.unsent and how ~= 'call' then
   -- What the workflow's first send knew, this step's sender may not: it may lack a header.
   if args.bare then task.scopes, task.labels, task.since = rec.scopes, rec.labels, rec.since end

@@ -16,7 +16,8 @@ if undone and before[args.tag] then
   local old = cjson.decode(before[args.tag])
   put_back('j:' .. old.tag, old.gen)
   if old.body ~= rec.body or not put_back('k:' .. old.tag, old.gen) then
-    if args.call and final(old) then discard_message(rec) end  -- It has the refused call's arguments.
+    -- A resume must not run the refused call's arguments.
+    if args.call and final(old) then discard_message(rec) end
     old.kept, old.body = rec.kept, rec.body
   end
   save(old)
