@@ -272,12 +272,12 @@ def test_needs_auto_learns_refuses_and_recovers(new_stack):
     assert learning.apply_async(budget=0.9).get(timeout=30) == "done"
 
 
-def test_needs_auto_learns_from_runs_that_all_time_out(new_stack):
+def test_needs_auto_founds_no_estimate_on_runs_that_were_cut_short(new_stack):
     stack = new_stack()
     stack.worker(concurrency=10, pool="threads")
-    for result in [learning.apply_async(["hold"], budget=3) for _ in range(10)]:
-        assert stack.reaches(result, "timed_out").attempts == 1
-    assert "it needs" in assert_timed_out(stack, learning.apply_async(budget=0.9)).reason
+    for result in [learning.apply_async(["hold"], budget=2) for _ in range(10)]:
+        stack.settled(result)
+    assert learning.apply_async(budget=0.9).get(timeout=30) == "done"
 
 
 def test_the_header_stays_small_at_any_depth_and_the_first_level_still_cancels(stack):

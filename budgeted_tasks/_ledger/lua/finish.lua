@@ -8,12 +8,13 @@ local rec, ending = load(args.tag), args.ending
 local ended = math.min(args.at or now, now)
 
 -- Remember how long the run took, for needs="auto". A run that was cut short says only that the
--- task takes longer than that.
+-- task takes longer than that, so it may raise an estimate but not found one: under overload, most
+-- are cut very short.
 local function learn()
   local key, took = PREFIX .. 'd:' .. rec.name, ended - rec.began
   local history = get(key) or {admitted = now}
   local completed = ending.state == 'completed'
-  if not completed and not (ending.state == 'timed_out' and took > (history.needs or 0)) then
+  if not completed and not (ending.state == 'timed_out' and took > (history.needs or NEVER)) then
     return
   end
   local disproved = rec.probe and completed and now <= deadline_of(rec)
