@@ -25,6 +25,7 @@ from .endings import Ending
 from .header import Header
 from .lease import Briefing, Lease
 from .settling import Settlement, stored_ending
+from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -193,8 +194,11 @@ class Attempt:
         if record and record["state"] != ending.state:
             return Ignore("sent again")
         facts = record or {"id": self.id, "name": self.task.name, **ending.fields()}
-        settlement = Settlement(self.binding, facts, self.message, own)
         try:
+            message = self._own_message(facts) or messages.recall(
+                self.binding.app, self.binding.ledger, facts
+            )
+            settlement = Settlement(self.binding, facts, message, own)
             if record:
                 settlement.release()
             elif self.lease.deferred and not settlement.end.chord:
@@ -288,6 +292,11 @@ class Attempt:
     def _stored(self) -> Ending | None:
         return stored_ending(self.binding, self.task.name, self.id)
 
+    def _own_message(self, record: Record) -> Message | None:
+        """`None` if the ending is a replacement's or a newer send's, with waiters of its own."""
+        newer = "kept" in record and record["gen"] != self.lease.gen and "retry" not in self._sent
+        return None if newer else self.message
+
     def _settle(self) -> None:
         """Do what is left of an ending, if its record is still leased to this process."""
         record, events = self.lease.record, self.briefing.events
@@ -296,5 +305,5 @@ class Attempt:
         elif record and "lease" in record:
             self.lease.renewed = clock.now()
             error = self._error if record["state"] == "failed" else None
-            settlements = reaper.release(self.binding, [record], self.message, error)
+            settlements = reaper.release(self.binding, [record], self._own_message(record), error)
             reaper.finish(self.binding, settlements, events=events)

@@ -122,6 +122,13 @@ def retry_then_hold(task):
         hold(safe=False)
 
 
+def replace_then_hold(task, new, safe):
+    try:
+        task.replace(signature(new))
+    finally:
+        hold(safe=safe)
+
+
 def hold_then(task, then, *arguments):
     hold(safe=False)
     return BEHAVIOURS[then](task, *arguments)
@@ -234,6 +241,7 @@ BEHAVIOURS = {
     for behaviour in (
         *(spin, stubborn, swallow, except_exception, bad_cleanup, fail, clamped, clamped_in_stage),
         *(retry, retry_then_hold, hold_then, send, send_in_cleanup, staged, partial, woken),
+        replace_then_hold,
         *(soft_handled, cut_chain, describe, hog, die, leave_a_generator, close_the_generator),
     )
 }

@@ -265,6 +265,20 @@ def test_a_passed_expires_is_timed_out_and_keeps_celerys_state(stack):
     assert stack.saw(result.parent, "task_revoked")["expired"] is True
 
 
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_cancel_just_after_a_replace_settles_what_waits_on_the_replacement(stack, interrupted):
+    link = job.si().set(task_id=str(uuid.uuid4()))
+    new = job.si().set(link=[link], link_error=[errback.s()], queue=stack.idle_queue)
+    result = job.delay("replace_then_hold", new, interrupted)
+    stack.saw(result, "holding")
+    bt.cancel(result.id)
+    if not interrupted:
+        stack.open(result)
+    for id in (result.id, link.id):
+        ends_in(stack, id, bt.Cancelled, "cancelled")
+    stack.saw(result, "errback")
+
+
 def test_an_unregistered_task_is_failed(stack):
     name = f"only-here-{uuid.uuid4()}"
     stack.app.task(base=bt.BudgetedTask, name=name, shared=False)(wait_until)
