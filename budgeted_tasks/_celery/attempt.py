@@ -195,10 +195,7 @@ class Attempt:
             return Ignore("sent again")
         facts = record or {"id": self.id, "name": self.task.name, **ending.fields()}
         try:
-            message = self._own_message(facts) or messages.recall(
-                self.binding.app, self.binding.ledger, facts
-            )
-            settlement = Settlement(self.binding, facts, message, own)
+            settlement = Settlement.of(self.binding, facts, self._own_message(facts), own)
             if record:
                 settlement.release()
             elif self.lease.deferred and not settlement.end.chord:

@@ -87,10 +87,9 @@ def _release(
         return {}
     if meta and meta["status"] == states.FAILURE and record["state"] == "failed":
         error = meta["result"]
-    message = message or messages.recall(binding.app, binding.ledger, record)
-    settlement = Settlement(binding, record, message, error)
+    settlement = Settlement.of(binding, record, message, error)
     settlement.release()
-    if meta and meta["status"] == states.SUCCESS and message.get("chord"):
+    if meta and meta["status"] == states.SUCCESS and settlement.message.get("chord"):
         settlement.tell_chord(states.SUCCESS, meta["result"])  # It may have died before doing so.
     if (
         foreign
@@ -104,9 +103,10 @@ def _release(
 def _is_our_fallback(binding: Binding, record: Record, meta: dict[str, Any]) -> bool:
     """An earlier try to settle it may have stored that. It can bear no mark: django-celery-results
     keeps only the value."""
-    message = messages.recall(binding.app, binding.ledger, record)
-    fallback = Settlement(binding, record, message).fallback
-    return "deaths" in record or (fallback is not NO_FALLBACK and meta["result"] == fallback)
+    if "deaths" in record:
+        return True
+    fallback = Settlement.of(binding, record, None).fallback
+    return fallback is not NO_FALLBACK and bool(meta["result"] == fallback)
 
 
 def finish(binding: Binding, settlements: list[Settlement], **how: Any) -> None:

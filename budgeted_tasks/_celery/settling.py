@@ -73,6 +73,18 @@ class Settlement:
         #: The chord bodies that have taken this ending.
         self.bodies: list[Signature] = []
 
+    @classmethod
+    def of(
+        cls,
+        binding: Binding,
+        record: Record,
+        message: Message | None,
+        error: BaseException | None = None,
+    ) -> "Settlement":
+        """With no message at hand, this reads the one that the ledger has kept."""
+        message = message or messages.recall(binding.app, binding.ledger, record)
+        return cls(binding, record, message, error)
+
     def _fallback(self) -> Any:
         if self.end.chord and self.record["state"] in ("timed_out", "unknown"):
             for name in (self.end.signature["task"], self.record["name"]):
@@ -248,8 +260,7 @@ def release_early(binding: Binding, record: Record, message: Message | None = No
     try:
         if record.get("undelivered") and stored(binding, record["name"], record["id"]):
             return  # A worker that lacks the library has run it, and a reaper will say so.
-        message = message or messages.recall(binding.app, binding.ledger, record)
-        settlement = Settlement(binding, record, message)
+        settlement = Settlement.of(binding, record, message)
         # Only a worker is sure to know whether a chord's member has a fallback.
         if record["state"] == "cancelled" or not settlement.end.chord:
             settlement.release()
