@@ -41,9 +41,9 @@ def drive(evidence, *, seed, tasks, faults, rate, plant=None):
         # Never rewritten, the file is also the history of every key.
         stack.redis.command += ["--appendfsync", "always", "--auto-aof-rewrite-percentage", "0"]
         stack.redis.restart()
-        traps.lay(plant)
         try:
-            Driver(stack, seed).run(tasks, faults, rate)
+            with traps.lay(plant):
+                Driver(stack, seed).run(tasks, faults, rate)
         finally:
             for process in (*stack.workers, stack.redis):
                 process.teardown()

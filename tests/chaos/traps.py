@@ -4,9 +4,12 @@ import json
 import os
 import signal
 import threading
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import redis
 from kombu.transport.redis import Channel
+from redis.connection import AbstractConnection
 
 from .log import folder, note
 
@@ -35,7 +38,9 @@ _armed = threading.local()
 
 
 def lay(plant):
-    put, send = Channel._put, redis.connection.AbstractConnection.send_packed_command
+    """Closing what this returns takes the traps away, which a process that runs tests must do."""
+    put, send = Channel._put, AbstractConnection.send_packed_command
+    register = redis.Redis.register_script
 
     def put_twice(channel, queue, message, **options):
         put(channel, queue, message, **options)
@@ -51,21 +56,15 @@ def lay(plant):
                 _spring(ambush)
         return send(connection, *args, **kwargs)
 
-    Channel._put = put_twice
-    redis.connection.AbstractConnection.send_packed_command = send_or_spring
-    if plant:
-        _plant(*PLANTS[plant])
-
-
-def _plant(sound, broken):
-    register = redis.Redis.register_script
-
     def register_broken(client, source):
-        return register(
-            client, source.replace(sound, broken) if isinstance(source, str) else source
-        )
+        planted = plant and isinstance(source, str)
+        return register(client, source.replace(*PLANTS[plant]) if planted else source)
 
-    redis.Redis.register_script = register_broken
+    laid = ExitStack()
+    laid.enter_context(patch.object(Channel, "_put", put_twice))
+    laid.enter_context(patch.object(AbstractConnection, "send_packed_command", send_or_spring))
+    laid.enter_context(patch.object(redis.Redis, "register_script", register_broken))
+    return laid
 
 
 def arm():

@@ -75,7 +75,11 @@ class Process:
             self.popen.wait()
 
     def wait(self, timeout=30):
-        return self.popen.wait(timeout)
+        try:
+            return self.popen.wait(timeout)
+        except subprocess.TimeoutExpired as error:
+            error.add_note(f"Its output ends:\n{self.logs()[-3000:]}")
+            raise
 
     def restart(self, timeout=None):
         self.kill()
