@@ -6,6 +6,7 @@ Run it with `make demo`. The tasks are in shop/__init__.py.
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -125,10 +126,13 @@ def main():
                     sys.exit(f"The last two steps should have ended as {ending}.")
 
 
+def interrupted(*_):
+    """Leave at once: Python drops a `KeyboardInterrupt` that falls inside a finalizer."""
+    os.write(sys.stdout.fileno(), b"\nInterrupted.\n")
+    os._exit(130)
+
+
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    try:
-        main()
-    except KeyboardInterrupt:
-        print("\nInterrupted.")
-        sys.exit(130)
+    signal.signal(signal.SIGINT, interrupted)
+    main()

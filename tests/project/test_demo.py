@@ -15,10 +15,7 @@ def demo(request, tmp_path):
     env = {"DEMO_RUN": uuid.uuid4().hex}
     if request.param == "fakeredis":
         env["PATH"] = str(tmp_path)
-    # A test run that was started in the background would hand down an ignored SIGINT.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = Process("demo", [sys.executable, "examples/demo.py"], tmp_path, env)
-    signal.signal(signal.SIGINT, before)
     process.server = request.param
     yield process
     for left in started_by(process):
@@ -56,13 +53,14 @@ def test_the_demo_shows_three_endings_and_leaves_no_process(demo):
 
 
 def test_ctrl_c_ends_the_demo_quietly_and_leaves_no_process(demo):
-    wait_until(lambda: "\n2. " in demo.logs() or demo.status == "exited", 90)
+    wait_until(lambda: "\n1. " in demo.logs() or demo.status == "exited", 90)
     assert any("worker" in process.cmdline() for process in started_by(demo)), demo.logs()
 
     os.killpg(demo.pid, signal.SIGINT)
 
-    assert demo.wait() == 130
-    assert demo.logs().endswith("steps\n\nInterrupted.\n")
+    assert demo.wait() == 130, demo.logs()
+    assert demo.logs().endswith("\nInterrupted.\n")
+    assert "Traceback" not in demo.logs()
     wait_until(lambda: not started_by(demo), what="the demo's processes to end")
 
 
