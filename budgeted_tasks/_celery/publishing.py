@@ -246,12 +246,16 @@ class _Publication:
         return False
 
     def supersede(self) -> None:
-        """Tell a live attempt under the same id that its result is no longer wanted."""
-        if owner := self._reply.get("supersedes"):
-            with suppress(LedgerUnavailable):
-                self.binding.ledger.push(
-                    owner, tag=tag_of(self.message["id"]), gen=self._reply["gen"]
-                )
+        """Now that the broker has the message, give up any earlier send under its id."""
+        reply = self._reply
+        if not (reply.get("supersedes") or reply.get("displaced")):
+            return
+        with suppress(LedgerUnavailable):
+            ledger = self.binding.ledger
+            if owner := reply.get("supersedes"):
+                ledger.push(owner, tag=tag_of(self.message["id"]), gen=reply["gen"])
+            if stand_in := reply.get("displaced"):
+                ledger.run("settled", records=[{"tag": stand_in, "retry": 0}])
 
     def take_back(self) -> None:
         if self.attempt:

@@ -13,7 +13,7 @@ from .._ledger.presence import Hold
 from .._scopes import clock
 from . import databases, endings, forks, hooks, messages, publishing
 from .binding import Binding
-from .settling import NO_FALLBACK, Settlement, stored
+from .settling import NO_FALLBACK, Displacement, Settlement, stored
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -87,7 +87,8 @@ def _release(
         return {}
     if meta and meta["status"] == states.FAILURE and record["state"] == "failed":
         error = meta["result"]
-    settlement = Settlement.of(binding, record, message, error)
+    kind = Displacement if "displaced" in record else Settlement
+    settlement = kind.of(binding, record, message, error)
     settlement.release()
     if meta and meta["status"] == states.SUCCESS and settlement.message.get("chord"):
         settlement.tell_chord(states.SUCCESS, meta["result"])  # It may have died before doing so.

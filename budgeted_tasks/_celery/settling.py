@@ -159,6 +159,7 @@ class Settlement:
                 ending=ending,
                 steps=[messages.step_fields(self.binding.app, step, root) for step in batch],
                 unsure="dead" in record or None,
+                displaced=record["gen"] if "displaced" in record else None,
                 known_only=(known_only and not self.known) or None,
             )
             self.known |= reply["known"]
@@ -252,6 +253,21 @@ class Settlement:
             traced=(ran and self.is_failure) or cause == "traced",
             ran=ran,
         )
+
+
+class Displacement(Settlement):
+    """Of a send whose id another has taken. The result and the hooks are that other's."""
+
+    _left_some = False
+
+    def release(self) -> None:
+        taken = self.take_waiters()
+        self.store_waiters(taken)
+        self._left_some = bool(taken)
+
+    def finish(self, *, events: str | None, ran: bool = False) -> None:
+        if self._left_some and self.record.get("deaths", 0) < endings.MAX_DEATHS:
+            hooks.guarded(self.notify, own=self.record.get("cause") != "traced")
 
 
 def release_early(binding: Binding, record: Record, message: Message | None = None) -> None:

@@ -27,7 +27,7 @@ PLANTS = {
         "rec.state, rec.ended, rec.unsettled = ending.state,",
         "rec.state, rec.ended, rec.unsettled = ending.stops and 'completed' or ending.state,",
     ),
-    "no-heirs": ("if not final(rec) and (rec.unsent or stranded) then", "if false then"),
+    "no-heirs": ("if not final(rec) and (rec.unsent or stranded)", "if false"),
     "no-expiry": (
         "call('SET', key, cjson.encode(flag), 'PX', ttl)",
         "call('SET', key, cjson.encode(flag))",

@@ -42,7 +42,14 @@ if ending.state == 'lost' then  -- It took itself for lost, and a failover has g
 end
 if rec.began then learn() end
 rec.report, rec.began, rec.probe, rec.note = args.report or rec.report, nil, nil, nil
-rec.stale = nil
+local left = rec.stand_in and load(rec.stand_in)
+if left and rec.called and (ending.state ~= 'completed' or ending.cause == 'cut') then
+  decide(left, ending.cause == 'traced' and ending or DISPLACED)
+  save(left)
+elseif left then
+  remove(left)
+end
+rec.stale, rec.stand_in = nil, nil
 -- A stop or a death ends the attempt's own retry with it, but not a caller's new send.
 local sent_again = rec.gen > rec.ran and (rec.called or not args.death)
 if ending.state == 'queued' or (sent_again and (rec.called or not ending.stops)) then

@@ -10,12 +10,21 @@
 -- Reply: verdict ("send", "refuse", "drop"; to a patient caller, "unsettled" or "running");
 --        gen, since and deadline for the header; by tag, the records as they were (`before`); the
 --        ids that were reopened; whether the task is plain; the process whose attempt it
---        `supersedes`.
+--        `supersedes`; the stand-in for the send that it has `displaced`.
 local task, how = args.task, args.how
 local rec, json = load(task.tag)
-local earlier = rec and rec.gen
+local earlier, live = rec and rec.gen, rec and not final(rec)
 local reopens = how == 'call' or how == 'resume' or args.reopens
 local reopened, before = {}, {[task.tag] = json}
+
+-- The innermost chain or chord that waits on a task.
+local function awaited_by(send)
+  local found
+  for kind, tag in frames(send.scopes) do
+    if kind == 'c' and tag ~= send.tag then found = tag end
+  end
+  return found
+end
 
 -- First, whether this send counts, given the last one under its id.
 if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer) then
@@ -31,6 +40,14 @@ if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resum
                 supersedes = rec.called and rec.owner,
                 since = rec.next_since or rec.since, reopened = reopened[1] and reopened or nil})
 elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
+  return reply({verdict = 'drop'})
+elseif rec and how == 'step' and not (live and (rec.unsent or rec.plain))
+    and awaited_by(rec) ~= awaited_by(task) then
+  local left = stand_in(task)  -- Another workflow has reached this id first.
+  left.gen = 0
+  keep_message(left)
+  decide(left, DISPLACED)
+  save(left)
   return reply({verdict = 'drop'})
 elseif rec and final(rec) then
   if not reopens then return reply({verdict = 'drop'}) end
@@ -91,6 +108,7 @@ for _, step in ipairs(args.steps or {}) do
   local old, old_json = load(step.tag)
   if old and old.attempt == args.attempt and old.state == 'running' then
     -- The sender is being replaced by a workflow, whose last step takes over its id.
+    if old.called and not old.unsent then displace(old) end
     old.unsent, old.gen, old.own = true, old.gen + 1, nil
     forget_progress(old)
     classify(old, step)
@@ -105,8 +123,12 @@ for _, step in ipairs(args.steps or {}) do
     step.origin, step.since, step.eta = args.origin, task.since, task.eta
     save(unsent(step))
     promote(step.tag, step.chain)
-  elseif old.since then
-    task.since = math.max(task.since or 0, old.since)
+  else
+    if old.since then task.since = math.max(task.since or 0, old.since) end
+    if reopens and old.unsent and not final(old) and (earlier or old.origin ~= args.origin) then
+      old.claimed = math.max(task.gen, (earlier or 0) + 1)
+      save(old)
+    end
   end
 end
 for group, chain in pairs(args.aliases or {}) do
@@ -120,6 +142,7 @@ if args.more then
 end
 
 -- Last, its own record.
+local displaces = live and not rec.unsent and (reopens or rec.called)
 if rec.unsent and how ~= 'call' then
   -- What the workflow's first send knew, this step's sender may not: it may lack a header.
   if args.bare then task.scopes, task.labels, task.since = rec.scopes, rec.labels, rec.since end
@@ -150,10 +173,13 @@ if ending and rec.state == 'queued' then
 else
   ending = nil
 end
+local left = displaces and displace(cjson.decode(json), not ending and how ~= 'seen') or {}
+if left.state == 'queued' then rec.stand_in = left.tag end
 if earlier and how == 'call' then set_aside('k:' .. rec.tag, earlier) end
 if rec.plain and not ending then discard_message(rec) else keep_message(rec) end
 if earlier or args.steps or ending or not rec.plain then save(rec) end
 return reply({verdict = ending and 'refuse' or 'send', gen = gen, since = task.since,
               deadline = rec.deadline, plain = rec.plain, supersedes = rec.called and rec.owner,
+              displaced = left.lease and left.tag,
               record = ending and rec or nil, before = next(before) and before,
               reopened = reopened[1] and reopened or nil})

@@ -82,6 +82,32 @@ local function set_aside(name, gen)
   return call('PEXPIRE', key .. ':' .. gen, 60000)
 end
 
+local DISPLACED = {state = 'cancelled', reason = 'its id was sent again'}
+
+-- When another send takes a task's id, an unlisted record stands in for the displaced one. A reaper
+-- settles it like any other, which ends the steps that waited on that send alone.
+local function stand_in(send)
+  return {v = VERSION, tag = '~' .. send.tag .. send.gen, id = send.id, name = send.name,
+          state = 'queued', gen = send.gen, created = now, scopes = '', deadline = send.deadline,
+          plain = true, unsent = true, displaced = true}
+end
+
+-- A send that is running may yet complete, so finish.lua decides its stand-in. While the new send
+-- is `undelivered` it may be taken back, so the stand-in waits for its sender's word, or a minute.
+local function displace(send, undelivered)
+  local left, message = stand_in(send), send.kept and call('GET', PREFIX .. 'k:' .. send.tag)
+  if not message then return nil end
+  left.kept, left.body = send.kept, send.body
+  call('SET', PREFIX .. 'k:' .. left.tag, message)
+  if left.body then call('HINCRBY', PREFIX .. 'b:' .. left.body, 'users', 1) end
+  if send.ran ~= send.gen then
+    decide(left, DISPLACED)
+    if undelivered then left.lease = now + 60000 end
+  end
+  save(left)
+  return left
+end
+
 -- Cursors and steps were made for one call's arguments. Under others they would skip work.
 local function forget_progress(rec, gen)
   set_aside('j:' .. rec.tag, gen or rec.gen)

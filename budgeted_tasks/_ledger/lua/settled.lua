@@ -9,7 +9,7 @@ for _, item in ipairs(args.records) do
   elseif rec and rec.owner == args.owner and rec.state ~= 'running' then
     if item.state then decide(rec, {state = item.state}) end
     release(rec)
-    save(rec)
+    if rec.displaced then remove(rec) else save(rec) end
   end
 end
 return reply({})

@@ -14,8 +14,14 @@ end
 local undone = rec ~= nil and rec.gen == args.gen and rec.ran ~= args.gen and not final(rec)
 if undone and before[args.tag] then
   local old = cjson.decode(before[args.tag])
+  local left = load(stand_in(old).tag)
   put_back('j:' .. old.tag, old.gen)
-  if old.body ~= rec.body or not put_back('k:' .. old.tag, old.gen) then
+  if left and left.kept then
+    discard_message(rec)
+    call('RENAME', PREFIX .. 'k:' .. left.tag, PREFIX .. 'k:' .. old.tag)
+    left.kept, left.body = nil, nil
+    remove(left)
+  elseif old.body ~= rec.body or not put_back('k:' .. old.tag, old.gen) then
     -- A resume must not run the refused call's arguments.
     if args.call and final(old) then discard_message(rec) end
     old.kept, old.body = rec.kept, rec.body
