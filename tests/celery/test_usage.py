@@ -173,7 +173,8 @@ def test_a_uuid_object_works_as_an_id(new_stack):
     assert bt.cancel(id).state == "cancelled"
 
 
-def test_a_worker_embedded_in_a_test_works_and_leaves_no_reaper(new_stack):
+def test_a_worker_embedded_in_a_test_works_and_leaves_no_reaper(new_stack, caplog):
+    caplog.set_level("WARNING")  # So that it is restored: the worker sets the root logger's level.
     stack = new_stack(kind="redis", worker_hijack_root_logger=False)
     with start_worker(stack.app, perform_ping_check=False):
         result = (job.si("cut_chain") | job.si()).delay()
