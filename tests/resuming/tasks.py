@@ -70,6 +70,15 @@ def rows(count, hold_at=(), die_at=None, batch=None, safe=True):
     return count
 
 
+@resumable(bind=True)
+def sends_detached(self, count, hold_at, queue):
+    for row in numbers(count):
+        if row == hold_at:
+            hold(f"{self.request.id}-{row}")
+        with bt.detached():
+            note("row", row=row, child=rows.apply_async([1], queue=queue).id)
+
+
 @resumable(bind=True, max_retries=0)
 def paced(self, count, pause=0.02):
     """Passes no safe point but the loop's. Opening its gate ends the pauses."""
