@@ -71,12 +71,12 @@ def rows(count, hold_at=(), die_at=None, batch=None, safe=True):
 
 
 @resumable(bind=True)
-def sends_detached(self, count, hold_at, queue):
+def sends_detached(self, count, hold_at):
     for row in numbers(count):
         if row == hold_at:
             hold(f"{self.request.id}-{row}")
         with bt.detached():
-            note("row", row=row, child=rows.apply_async([1], queue=queue).id)
+            note("row", row=row, child=rows.apply_async([1], countdown=600).id)
 
 
 @resumable(bind=True, max_retries=0)

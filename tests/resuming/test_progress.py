@@ -37,7 +37,7 @@ def test_a_cancelled_loop_goes_on_where_it_stopped(stack):
 
 
 def test_detached_subtasks_of_confirmed_items_outlive_a_cancel_and_are_sent_once(stack):
-    result = cancelled(stack, tasks.sends_detached.delay(3, 2, stack.idle_queue), 2)
+    result = cancelled(stack, tasks.sends_detached.delay(3, 2), 2)
     bt.resume(result.id).get(timeout=30)
     assert done(stack, result) == [0, 1, 2]
     children = [bt.status(entry["child"]) for entry in stack.notes(result, "row")]
