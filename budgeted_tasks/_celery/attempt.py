@@ -19,7 +19,7 @@ from .._scopes import clock
 from .._scopes.lineage import NOTHING
 from .._scopes.scope import Run, Scope, Stopped, budget_title, current
 from .._scopes.values import span
-from . import endings, header, hooks, ladder, logs, messages, reaper, sender
+from . import endings, header, hooks, ladder, logs, messages, private, reaper, sender
 from .binding import Binding
 from .endings import Ending
 from .header import Header
@@ -161,9 +161,8 @@ class Attempt:
             error = error.reason  # `retry` rejects the task if the broker refuses the retry.
         self.ending, self._error = ending, error
         stops = ending.stops or ending.resend
-        if self._gives_way() and ending.state in ("completed", "failed"):
-            logger.warning("%s gives way to a newer send", self.run.name, exc_info=error)
-            raise Ignore("sent again")
+        if self.lease.superseded:
+            self._give_way(ending, error)
         if error is None and not stops:
             return result
         # What hooks send after a stop or a failure is cleanup, and must run.
@@ -173,11 +172,14 @@ class Attempt:
         finally:
             error = self._root.interrupted = self.run.overdue = None  # See `_break_cycles`.
 
-    def _gives_way(self) -> bool:
-        """To a caller's newer send under the same id, unless a workflow needs this one."""
-        return self.lease.superseded and not (
-            messages.has_waiters(self.message) or self.message.get("errbacks")
-        )
+    def _give_way(self, ending: Ending, error: BaseException | None) -> None:
+        """A newer send's caller must not get this result, unless a workflow goes on with it."""
+        waited_on = messages.has_waiters(self.message)
+        if ending.state == "failed" or (ending.state == "completed" and not waited_on):
+            logger.warning("%s gives way to a newer send", self.run.name, exc_info=error)
+            if ending.state == "failed" and not waited_on:  # Otherwise its stand-in calls them.
+                hooks.guarded(private.call_errbacks, self.task.backend, self.task.request, error)
+            raise Ignore("sent again")
 
     def _stop(self, ending: Ending, error: BaseException | None) -> Any:
         """Record a stop and release its waiters. Returns what the tracer should see."""
@@ -217,7 +219,8 @@ class Attempt:
     def sending(self, role: str | None, sent: Header, eta: float) -> None:
         """Called for each message that this attempt sends."""
         self._sent.add(role)
-        if (role == "retry" or self.replaced) and self._gives_way():
+        gives_way = self.lease.superseded and not messages.has_waiters(self.message)
+        if gives_way and (role == "retry" or self.replaced):
             self.refused(None)
         starts = clock.unix() if eta == math.inf else max(eta, clock.unix())
         if role in ("retry", "replacement") and starts >= min(sent.lineage.deadline, sent.own):
@@ -291,7 +294,7 @@ class Attempt:
 
     def _own_message(self, record: Record) -> Message | None:
         """`None` if the ending is a replacement's or a newer send's, with waiters of its own."""
-        newer = "kept" in record and record["gen"] != self.lease.gen and "retry" not in self._sent
+        newer = record.get("gen", self.lease.gen) != self.lease.gen and "retry" not in self._sent
         return None if newer else self.message
 
     def _settle(self) -> None:

@@ -51,7 +51,7 @@ def _may_have_run(record: Record) -> bool:
     """Whether a stored result would be that of a worker that lacks the library. Once a chord's
     member is being settled, it is rather its fallback."""
     falls_back = record["state"] == "timed_out" and "body" in record and "owner" in record
-    return "undelivered" in record and not falls_back
+    return "undelivered" in record and "stale" not in record and not falls_back
 
 
 def _shown(record: Record, found: endings.Ending | None) -> Status:

@@ -11,9 +11,9 @@ from celery import states
 from .._ledger.ledger import BATCH, LedgerUnavailable, Record
 from .._ledger.presence import Hold
 from .._scopes import clock
-from . import databases, endings, forks, hooks, messages, publishing
+from . import databases, endings, forks, hooks, messages, publishing, recording
 from .binding import Binding
-from .settling import NO_FALLBACK, Displacement, Settlement, stored
+from .settling import NO_FALLBACK, Displacement, Settlement, backend_of, stored
 from .workflow import Message
 
 logger = logging.getLogger("budgeted_tasks")
@@ -73,7 +73,9 @@ def _release(
         if reply["verdict"] != "done" or "lease" not in record:
             return {}
     elif record.get("undelivered") and found and not found.stops:
-        if meta and not _is_our_fallback(binding, record, meta):
+        if "stale" in record:  # The result is an earlier send's.
+            recording.forget(backend_of(binding, record["name"]), [record["id"]])
+        elif meta and not _is_our_fallback(binding, record, meta):
             return {"state": found.state}  # A worker that lacks the library has run it.
         meta = None
     if record["state"] == "queued":

@@ -159,7 +159,7 @@ class Settlement:
                 ending=ending,
                 steps=[messages.step_fields(self.binding.app, step, root) for step in batch],
                 unsure="dead" in record or None,
-                displaced=record["gen"] if "displaced" in record else None,
+                displaced=record.get("displaced"),
                 known_only=(known_only and not self.known) or None,
             )
             self.known |= reply["known"]

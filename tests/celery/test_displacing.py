@@ -7,8 +7,9 @@ import pytest
 from celery import chord, group, uuid
 
 import budgeted_tasks as bt
+from budgeted_tasks._celery.calls import read
 from tests.celery.refusing import refused
-from tests.celery.tasks import collect, errback, hooked, job
+from tests.celery.tasks import collect, errback, hooked, job, plain, quiet
 from tests.harness import wait_until
 
 #: Each sends a step with something that waits on it, and returns the id of the last that does.
@@ -20,8 +21,21 @@ SHAPES = {
 }
 
 
+def named(id, *arguments, **options):
+    return job.si(*arguments).set(task_id=id, **options)
+
+
+def behind(head, step, shape):
+    rest = chord([step, job.si()], collect.s()) if shape == "chord" else step | job.si()
+    return (head | rest).delay().id
+
+
+def hears(stack, id):
+    wait_until(lambda: any(f"{id}] was sent again" in worker.logs() for worker in stack.workers))
+
+
 def is_cancelled(stack, id):
-    with pytest.raises(bt.Cancelled, match="its id was sent again"):
+    with pytest.raises(bt.Cancelled, match="another send took the id"):
         stack.app.AsyncResult(id).get(timeout=30)
     return stack.reaches(id).state == "cancelled"
 
@@ -45,7 +59,7 @@ def test_what_waited_on_a_queued_step_is_cancelled_and_the_new_workflow_runs(sta
 
 def test_the_error_callbacks_of_the_cancelled_workflow_run_once(stack):
     id = uuid()
-    step = job.si().set(task_id=id, queue=stack.idle_queue)
+    step = named(id, queue=stack.idle_queue)
     first = (step | job.si()).apply_async(link_error=errback.s())
     job.apply_async(task_id=id)
     assert is_cancelled(stack, first.id) and no_stand_in_is_left(stack)
@@ -55,9 +69,9 @@ def test_the_error_callbacks_of_the_cancelled_workflow_run_once(stack):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_workflow_of_a_running_step_goes_on_when_it_completes(stack, shape):
     id = uuid()
-    first = SHAPES[shape](job.si("block").set(task_id=id))
+    first = SHAPES[shape](named(id, "block"))
     stack.saw(id, "holding")
-    second = SHAPES[shape](job.si().set(task_id=id))
+    second = SHAPES[shape](named(id))
     stack.open(id)
     assert [stack.reaches(last).state for last in (first, second)] == ["completed"] * 2
     assert no_stand_in_is_left(stack)
@@ -67,39 +81,135 @@ def test_the_workflow_of_a_running_step_goes_on_when_it_completes(stack, shape):
 @pytest.mark.parametrize("shape", ["chain", "chord"])
 def test_it_is_cancelled_when_the_running_step_does_not_go_on(stack, shape, then):
     id = uuid()
-    first = SHAPES[shape](job.si("hold_then", then).set(task_id=id))
+    first = SHAPES[shape](named(id, "hold_then", then))
     pid = stack.saw(id, "holding")["pid"]
     if then == "safe_point":
         bt.cancel(id)
         wait_until(lambda: bt.status(id).state == "stopping")
-    second = SHAPES[shape](job.si().set(task_id=id))
+    second = SHAPES[shape](named(id))
     os.kill(pid, signal.SIGKILL) if then == "die" else stack.open(id)
     with pytest.raises(bt.Cancelled):
         stack.app.AsyncResult(first).get(timeout=30)
     assert stack.reaches(second).state == "completed"
 
 
-def test_it_takes_the_running_steps_own_failure(stack):
+@pytest.mark.parametrize("heard", [True, False])
+def test_the_running_steps_failure_cancels_its_own_workflow_alone(stack, heard, monkeypatch):
     id = uuid()
-    step = job.si("hold_then", "fail").set(task_id=id)
-    first = (step | job.si()).apply_async(link_error=errback.s())
+    first = (named(id, "hold_then", "fail") | job.si()).apply_async(link_error=errback.s())
     stack.saw(id, "holding")
-    second = SHAPES["chain"](job.si().set(task_id=id))
+    if not heard:
+        monkeypatch.setattr(stack.app.budgeted_tasks.ledger, "push", lambda *_, **__: None)
+    second = (named(id) | job.si()).delay()
+    if heard:
+        hears(stack, id)
     stack.open(id)
-    assert [stack.reaches(last).state for last in (first, second)] == ["failed", "completed"]
+    assert second.get(timeout=30, follow_parents=heard) == "done"
+    assert stack.reaches(first).state == "cancelled"
     assert no_stand_in_is_left(stack)
-    with pytest.raises(ValueError, match="boom"):
-        first.get(timeout=30, follow_parents=False)
     assert len(stack.notes(id, "errback")) == 1
+
+
+def test_a_lone_attempt_that_fails_calls_its_error_callback_and_leaves_no_result(stack):
+    id = job.apply_async(["hold_then", "fail"], link_error=errback.s()).id
+    stack.saw(id, "holding")
+    second = job.apply_async(task_id=id)
+    hears(stack, id)
+    stack.open(id)
+    assert second.get(timeout=30) == "done"
+    assert [entry["error"] for entry in stack.notes(id, "errback")] == ["ValueError"]
+
+
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+@pytest.mark.parametrize("by", ["retry", "replace"])
+def test_steps_that_both_have_outlive_the_running_steps_retry(stack, by, shape):
+    id, last = uuid(), uuid()
+    then = ["retry", 1] if by == "retry" else ["replace", job.si("nap", 1)]
+    for _ in range(2):
+        step = named(id, "hold_then", *then)
+        (step | named(last) if shape == "chain" else chord([step], named(last))).delay()
+        stack.saw(id, "holding")
+    stack.open(id)
+    assert stack.reaches(last).state == "completed"
+
+
+def test_a_plain_step_that_arrives_twice_and_replaces_itself_keeps_its_chain(new_stack):
+    stack = new_stack(kind="redis")
+    last = (plain.si("replace", job.si("hold_then", "retry", 1)) | job.si()).delay()
+    message = stack.redis.client.lindex(stack.queue, 0)
+    stack.worker()
+    stack.saw(last.parent, "holding")
+    stack.redis.client.lpush(stack.queue, message)
+    stack.saw(last.parent, "cleanup", times=2)
+    stack.open(last.parent)
+    assert stack.reaches(last).state == "completed"
+
+
+@pytest.mark.parametrize("shape", ["chord", "group"])
+def test_a_running_member_that_replaces_itself_with_a_chain_goes_on(stack, shape):
+    id, last = uuid(), uuid()
+    step = named(id, "hold_then", "replace", job.si("nap", 1) | job.si())
+    (chord([step], named(last)) if shape == "chord" else group(step | named(last))).delay()
+    stack.saw(id, "holding")
+    job.apply_async(task_id=id, queue=stack.idle_queue)
+    stack.open(id)
+    assert stack.reaches(last).state == "completed"
+
+
+def test_the_new_workflow_can_be_stopped_while_the_earlier_result_stands(stack):
+    id = uuid()
+    first = SHAPES["chain"](named(id, "block"))
+    stack.saw(id, "holding")
+    second = SHAPES["chain"](named(id, queue=stack.idle_queue))
+    stack.open(id)
+    stack.reaches(first, "completed")
+    wait_until(lambda: read(stack.app.budgeted_tasks, id)["state"] == "queued")
+    bt.cancel(second)
+    assert [stack.settled(each).state for each in (id, second)] == ["cancelled"] * 2
+    assert stack.app.AsyncResult(id).state == "REVOKED"
+
+
+def test_a_new_send_that_times_out_leaves_the_running_steps_workflow_alone(stack):
+    id, held = uuid(), uuid()
+    steps = quiet.si("block").set(task_id=id) | named(held, "hold") | job.si()
+    last = steps.apply_async(link_error=errback.s())
+    stack.saw(id, "holding")
+    job.apply_async(task_id=id, budget=0, queue=stack.idle_queue)
+    stack.open(id)
+    wait_until(lambda: "ended" in read(stack.app.budgeted_tasks, id))
+    assert stack.settled(id).state == "timed_out"
+    stack.open(held)
+    assert (stack.reaches(last).state, stack.notes(id, "errback")) == ("completed", [])
+
+
+@pytest.mark.parametrize("ends", [0, 1])
+@pytest.mark.parametrize("shape", ["chain", "chord"])
+def test_a_workflow_that_stops_before_a_shared_step_ends_the_other_there(stack, shape, ends):
+    id, heads = uuid(), [uuid(), uuid()]
+    lasts = [behind(named(head, "hold"), named(id), shape) for head in heads]
+    bt.cancel(heads[ends])
+    stack.reaches(id, "cancelled")
+    stack.open(heads[1 - ends])
+    assert is_cancelled(stack, lasts[1 - ends])
+
+
+def test_a_workflow_that_replaced_an_earlier_step_can_lose_a_later_one(stack):
+    id, heads = uuid(), [uuid(), uuid()]
+    then = ("hold_then", "replace", job.si() | job.si())
+    lasts = [behind(named(head, *then), named(id), "chain") for head in heads]
+    stack.open(heads[0])
+    stack.reaches(lasts[0], "completed")
+    stack.open(heads[1])
+    assert is_cancelled(stack, lasts[1])
 
 
 @pytest.mark.parametrize("by", ["a retry", "a task", "a chain"])
 def test_what_takes_the_running_steps_place_displaces_the_new_workflow(stack, by):
     new = job.si() if by == "a task" else job.si() | job.si()
     id, then = uuid(), ["retry"] if by == "a retry" else ["replace", new]
-    first = SHAPES["chain"](job.si("hold_then", *then).set(task_id=id))
+    first = SHAPES["chain"](named(id, "hold_then", *then))
     stack.saw(id, "holding")
-    second = SHAPES["chain"](job.si().set(task_id=id, queue=stack.idle_queue))
+    second = SHAPES["chain"](named(id, queue=stack.idle_queue))
     stack.open(id)
     assert is_cancelled(stack, second)
     assert stack.reaches(first).state == "completed"
@@ -109,7 +219,7 @@ def test_what_takes_the_running_steps_place_displaces_the_new_workflow(stack, by
 @pytest.mark.parametrize("shared", [(0, 1, 2), (0, 1), (0, 2)], ids=str)
 def test_steps_that_both_workflows_have_are_left_to_run(stack, shared):
     def send(ids, **options):
-        first, *rest = (job.si().set(task_id=id) for id in ids)
+        first, *rest = (named(id) for id in ids)
         (first.set(**options) | rest[0] | rest[1]).apply_async(link_error=errback.s())
 
     old = [uuid() for _ in range(3)]
@@ -127,13 +237,8 @@ def test_steps_that_both_workflows_have_are_left_to_run(stack, shared):
 def test_of_two_workflows_that_share_a_later_step_the_first_to_reach_it_goes_on(
     stack, shape, first_is
 ):
-    def send(head):
-        step = job.si("hold").set(task_id=id)
-        rest = chord([step, job.si()], collect.s()) if shape == "chord" else step | job.si()
-        return (job.si("hold").set(task_id=head) | rest).delay().id
-
     id, heads = uuid(), [uuid(), uuid()]
-    first, second = map(send, heads)
+    first, second = (behind(named(head, "hold"), named(id, "hold"), shape) for head in heads)
     stack.open(heads[0])
     stack.saw(id, "holding")
     if first_is == "over":
@@ -148,7 +253,7 @@ def test_of_two_workflows_that_share_a_later_step_the_first_to_reach_it_goes_on(
 
 def test_a_new_send_that_may_not_start_displaces_too(stack):
     id = uuid()
-    first = SHAPES["chain"](job.si().set(task_id=id, queue=stack.idle_queue))
+    first = SHAPES["chain"](named(id, queue=stack.idle_queue))
     job.apply_async(task_id=id, budget=0)
     assert is_cancelled(stack, first)
     assert stack.settled(id).state == "timed_out"
@@ -157,7 +262,7 @@ def test_a_new_send_that_may_not_start_displaces_too(stack):
 @pytest.mark.parametrize("shape", ["chain", "lone member"])
 def test_a_send_that_the_broker_refuses_displaces_nothing(new_stack, shape):
     stack, id = new_stack(), uuid()
-    step = job.si().set(task_id=id)
+    step = named(id)
     last = SHAPES["chain"](step) if shape == "chain" else chord([step], collect.s()).delay().id
     with refused(stack):
         job.apply_async(task_id=id, retry=False)
@@ -168,3 +273,13 @@ def test_a_send_that_the_broker_refuses_displaces_nothing(new_stack, shape):
     stack.worker()
     stack.settled(id)
     assert not stack.redis.client.keys("budget:b:*")
+
+
+@pytest.mark.parametrize("same_head", [True, False])
+def test_a_refused_send_leaves_a_live_workflows_steps_as_they_were(new_stack, same_head):
+    stack, id, last = new_stack(), uuid(), uuid()
+    (named(id, queue=stack.idle_queue) | named(last)).delay()
+    before = read(stack.app.budgeted_tasks, last)
+    with refused(stack):
+        (named(id if same_head else uuid()) | named(last)).apply_async(retry=False)
+    assert read(stack.app.budgeted_tasks, last) == before

@@ -43,8 +43,9 @@ end
 if rec.began then learn() end
 rec.report, rec.began, rec.probe, rec.note = args.report or rec.report, nil, nil, nil
 local left = rec.stand_in and load(rec.stand_in)
-if left and rec.called and (ending.state ~= 'completed' or ending.cause == 'cut') then
-  decide(left, ending.cause == 'traced' and ending or DISPLACED)
+local goes_on = not rec.called or rec.unsent or (ending.state == 'completed' and ending.cause ~= 'cut')
+if left and not goes_on then
+  give_up(left, ending.cause == 'traced' and 'traced' or nil)
   save(left)
 elseif left then
   remove(left)

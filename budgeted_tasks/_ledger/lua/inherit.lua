@@ -1,8 +1,8 @@
 -- Give the steps that wait on an ending its state. The first ending to reach a step has it.
 -- args: source (names the ending), ending, steps (as in publish.lua), unsure (the ending's process
 --       died, so a step that it recorded as sent may never have reached the broker),
---       known_only (leave a workflow alone that has no records), displaced (the generation
---       of a send whose id was taken, which leaves the steps that a later send has claimed).
+--       known_only (leave a workflow alone that has no records), displaced (a stand-in's ending,
+--       which leaves the steps that another send shares).
 -- Reply: taken (the ids that this ending has, now or from an earlier call), known.
 local taken, known = {}, false
 for _, step in ipairs(args.steps) do
@@ -11,8 +11,7 @@ for _, step in ipairs(args.steps) do
   if not rec and args.known_only and not known then break end
   rec = rec or unsent(step)
   local stranded = args.unsure and rec.state == 'queued' and not rec.plain and not rec.attempts
-  local claimed = args.displaced and (rec.claimed or 0) > args.displaced
-  if not final(rec) and (rec.unsent or stranded) and not claimed then
+  if not final(rec) and (rec.unsent or stranded) and not (args.displaced and rec.shared) then
     decide(rec, args.ending)
     release(rec)
     rec.source = args.source

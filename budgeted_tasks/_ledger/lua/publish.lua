@@ -42,11 +42,11 @@ if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resum
 elseif how == 'resume' and not (rec and final(rec) and not rec.unsettled) then
   return reply({verdict = 'drop'})
 elseif rec and how == 'step' and not (live and (rec.unsent or rec.plain))
-    and awaited_by(rec) ~= awaited_by(task) then
-  local left = stand_in(task)  -- Another workflow has reached this id first.
-  left.gen = 0
+    and (rec.shared or awaited_by(rec) ~= awaited_by(task)) then
+  -- Another workflow has reached this id first, or has stopped before it.
+  local left = load(stand_in(task).tag) or stand_in(task)
   keep_message(left)
-  decide(left, DISPLACED)
+  give_up(left)
   save(left)
   return reply({verdict = 'drop'})
 elseif rec and final(rec) then
@@ -125,8 +125,9 @@ for _, step in ipairs(args.steps or {}) do
     promote(step.tag, step.chain)
   else
     if old.since then task.since = math.max(task.since or 0, old.since) end
-    if reopens and old.unsent and not final(old) and (earlier or old.origin ~= args.origin) then
-      old.claimed = math.max(task.gen, (earlier or 0) + 1)
+    if reopens and not args.replaces and old.unsent and not final(old) and not old.shared
+        and (live or old.origin ~= args.origin) then
+      old.shared, before[step.tag] = true, old_json
       save(old)
     end
   end
@@ -157,7 +158,7 @@ end
 -- The live attempt must still hear of the cancels that a caller's new send forgets.
 rec.called = rec.state == 'running' and how == 'call' or nil
 if rec.called then rec.next_since = task.since else rec.since, rec.next_since = task.since, nil end
-rec.gen, rec.own, rec.unsent, rec.origin, rec.exposed = gen, own, nil, nil, nil
+rec.gen, rec.own, rec.unsent, rec.origin, rec.exposed, rec.shared = gen, own, nil, nil, nil, nil
 classify(rec, task)
 rename(rec, task)
 promote(rec.tag, rec.chain)

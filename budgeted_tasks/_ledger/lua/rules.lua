@@ -82,14 +82,16 @@ local function set_aside(name, gen)
   return call('PEXPIRE', key .. ':' .. gen, 60000)
 end
 
-local DISPLACED = {state = 'cancelled', reason = 'its id was sent again'}
-
 -- When another send takes a task's id, an unlisted record stands in for the displaced one. A reaper
 -- settles it like any other, which ends the steps that waited on that send alone.
 local function stand_in(send)
   return {v = VERSION, tag = '~' .. send.tag .. send.gen, id = send.id, name = send.name,
           state = 'queued', gen = send.gen, created = now, scopes = '', deadline = send.deadline,
           plain = true, unsent = true, displaced = true}
+end
+
+local function give_up(left, cause)
+  decide(left, {state = 'cancelled', reason = 'another send took the id ' .. left.id, cause = cause})
 end
 
 -- A send that is running may yet complete, so finish.lua decides its stand-in. While the new send
@@ -101,7 +103,7 @@ local function displace(send, undelivered)
   call('SET', PREFIX .. 'k:' .. left.tag, message)
   if left.body then call('HINCRBY', PREFIX .. 'b:' .. left.body, 'users', 1) end
   if send.ran ~= send.gen then
-    decide(left, DISPLACED)
+    give_up(left)
     if undelivered then left.lease = now + 60000 end
   end
   save(left)

@@ -35,6 +35,9 @@ for _, tag in ipairs(args.steps or {}) do
   if step and step.unsent and step.state == 'running' then  -- A replacement that never left.
     step.unsent, step.gen, step.plain = nil, step.ran, nil
     save(step)
+  elseif step and step.shared then  -- Another send waits for it too.
+    if before[tag] then step.shared = nil end
+    save(step)
   elseif step and step.unsent and step.origin == args.origin and not final(step) then
     remove(step)
     if before[tag] then
