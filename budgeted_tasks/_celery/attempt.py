@@ -294,7 +294,8 @@ class Attempt:
 
     def _own_message(self, record: Record) -> Message | None:
         """`None` if the ending is a replacement's or a newer send's, with waiters of its own."""
-        newer = record.get("gen", self.lease.gen) != self.lease.gen and "retry" not in self._sent
+        has_its_own = "kept" in record or "stale" in record
+        newer = has_its_own and record["gen"] != self.lease.gen and "retry" not in self._sent
         return None if newer else self.message
 
     def _settle(self) -> None:

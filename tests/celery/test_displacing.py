@@ -8,6 +8,7 @@ from celery import chord, group, uuid
 
 import budgeted_tasks as bt
 from budgeted_tasks._celery.calls import read
+from budgeted_tasks._scopes import clock
 from tests.celery.refusing import refused
 from tests.celery.tasks import collect, errback, hooked, job, plain, quiet
 from tests.harness import wait_until
@@ -55,6 +56,16 @@ def test_what_waited_on_a_queued_step_is_cancelled_and_the_new_workflow_runs(sta
     assert stack.app.AsyncResult(id).get(timeout=30) == "second"
     assert stack.saw(id, "on_outcome")["state"] == "completed"
     assert "task_revoked" not in stack.events(id)
+
+
+def test_two_workflows_that_are_sent_in_one_millisecond_are_told_apart(stack, monkeypatch):
+    id, now = uuid(), clock.unix()
+    with monkeypatch.context() as frozen:
+        frozen.setattr(clock, "unix", lambda: now)
+        first = SHAPES["chain"](named(id, queue=stack.idle_queue))
+        second = SHAPES["chain"](named(id))
+    assert is_cancelled(stack, first)
+    assert stack.reaches(second).state == "completed"
 
 
 def test_the_error_callbacks_of_the_cancelled_workflow_run_once(stack):

@@ -43,8 +43,8 @@ end
 if rec.began then learn() end
 rec.report, rec.began, rec.probe, rec.note = args.report or rec.report, nil, nil, nil
 local left = rec.stand_in and load(rec.stand_in)
-local goes_on = not rec.called or rec.unsent or (ending.state == 'completed' and ending.cause ~= 'cut')
-if left and not goes_on then
+local handed_on = not rec.called or rec.unsent  -- To its own retry or replacement.
+if left and not handed_on and (ending.state ~= 'completed' or ending.cause == 'cut') then
   give_up(left, ending.cause == 'traced' and 'traced' or nil)
   save(left)
 elseif left then

@@ -27,7 +27,8 @@ local function awaited_by(send)
 end
 
 -- First, whether this send counts, given the last one under its id.
-if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer) then
+if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer)
+    and (how == 'seen' or awaited_by(rec) == awaited_by(task)) then
   -- This very call, repeated after a lost reply. Whatever it may have reopened has no result yet.
   if reopens and rec.since and rec.state == 'queued' then
     reopened[1] = task.id

@@ -91,7 +91,8 @@ local function stand_in(send)
 end
 
 local function give_up(left, cause)
-  decide(left, {state = 'cancelled', reason = 'another send took the id ' .. left.id, cause = cause})
+  local reason = 'another send took the id ' .. left.id
+  decide(left, {state = 'cancelled', reason = reason, cause = cause})
 end
 
 -- A send that is running may yet complete, so finish.lua decides its stand-in. While the new send
