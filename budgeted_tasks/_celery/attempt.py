@@ -177,7 +177,8 @@ class Attempt:
         waited_on = messages.has_waiters(self.message)
         if ending.state == "failed" or (ending.state == "completed" and not waited_on):
             logger.warning("%s gives way to a newer send", self.run.name, exc_info=error)
-            if ending.state == "failed" and not waited_on:  # Otherwise its stand-in calls them.
+            in_workflow = self.message["chain"] or self.message.get("chord")
+            if ending.state == "failed" and not in_workflow:  # Otherwise its stand-in calls them.
                 hooks.guarded(private.call_errbacks, self.task.backend, self.task.request, error)
             raise Ignore("sent again")
 

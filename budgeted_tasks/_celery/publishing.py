@@ -190,7 +190,7 @@ class _Publication:
                     self.serializer,
                     how=self.how,
                     same=self.role == "retry" or self.how == "resend" or None,
-                    replaces=self.replaces or None,
+                    replaces=self.replaces or self.role == "replacement" or None,
                     attempt=attempt and attempt.briefing.attempt,
                     group=self._opens_group(),
                 )

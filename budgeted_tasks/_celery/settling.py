@@ -160,6 +160,7 @@ class Settlement:
                 steps=[messages.step_fields(self.binding.app, step, root) for step in batch],
                 unsure="dead" in record or None,
                 displaced=record.get("displaced"),
+                since=record.get("since"),
                 known_only=(known_only and not self.known) or None,
             )
             self.known |= reply["known"]

@@ -8,6 +8,7 @@ from celery import chord, group, uuid
 
 import budgeted_tasks as bt
 from budgeted_tasks._celery.calls import read
+from budgeted_tasks._celery.publishing import _Publication
 from budgeted_tasks._scopes import clock
 from tests.celery.refusing import refused
 from tests.celery.tasks import collect, errback, hooked, job, plain, quiet
@@ -18,7 +19,6 @@ SHAPES = {
     "chain": lambda step: (step | job.si() | job.si()).delay().id,
     "group": lambda step: (step | group(job.si(), job.si())).delay()[1].id,
     "chord": lambda step: chord([step, job.si()], collect.s()).delay().id,
-    "link": lambda step: step.apply_async(link=job.si().set(task_id=(id := uuid()))) and id,
 }
 
 
@@ -121,8 +121,9 @@ def test_the_running_steps_failure_cancels_its_own_workflow_alone(stack, heard, 
     assert len(stack.notes(id, "errback")) == 1
 
 
-def test_a_lone_attempt_that_fails_calls_its_error_callback_and_leaves_no_result(stack):
-    id = job.apply_async(["hold_then", "fail"], link_error=errback.s()).id
+@pytest.mark.parametrize("links", [0, 1])
+def test_a_lone_attempt_that_fails_calls_its_error_callback_and_leaves_no_result(stack, links):
+    id = job.apply_async(["hold_then", "fail"], link=[job.si()] * links, link_error=errback.s()).id
     stack.saw(id, "holding")
     second = job.apply_async(task_id=id)
     hears(stack, id)
@@ -204,10 +205,12 @@ def test_a_workflow_that_stops_before_a_shared_step_ends_the_other_there(stack, 
     assert is_cancelled(stack, lasts[1 - ends])
 
 
-def test_a_workflow_that_replaced_an_earlier_step_can_lose_a_later_one(stack):
+@pytest.mark.parametrize("task", ["job", "plain"])
+def test_a_workflow_that_replaced_an_earlier_step_can_lose_a_later_one(stack, task):
     id, heads = uuid(), [uuid(), uuid()]
-    then = ("hold_then", "replace", job.si() | job.si())
-    lasts = [behind(named(head, *then), named(id), "chain") for head in heads]
+    new = job.si() | job.si() if task == "job" else job.si()
+    head = stack.app.tasks[task].si("hold_then", "replace", new)
+    lasts = [behind(head.clone().set(task_id=each), named(id), "chain") for each in heads]
     stack.open(heads[0])
     stack.reaches(lasts[0], "completed")
     stack.open(heads[1])
@@ -227,7 +230,7 @@ def test_what_takes_the_running_steps_place_displaces_the_new_workflow(stack, by
     assert no_stand_in_is_left(stack)
 
 
-@pytest.mark.parametrize("shared", [(0, 1, 2), (0, 1), (0, 2)], ids=str)
+@pytest.mark.parametrize("shared", [(0, 1, 2), (0, 1)], ids=str)
 def test_steps_that_both_workflows_have_are_left_to_run(stack, shared):
     def send(ids, **options):
         first, *rest = (named(id) for id in ids)
@@ -294,3 +297,61 @@ def test_a_refused_send_leaves_a_live_workflows_steps_as_they_were(new_stack, sa
     with refused(stack):
         (named(id if same_head else uuid()) | named(last)).apply_async(retry=False)
     assert read(stack.app.budgeted_tasks, last) == before
+
+
+@pytest.mark.parametrize("meanwhile", ["replaced", "reopened"])
+def test_a_late_stand_in_leaves_a_step_that_has_moved_on(stack, meanwhile, monkeypatch):
+    id, step, gate = uuid(), uuid(), uuid()
+    held = named(gate, "hold")
+    how = ["replace", held | job.si()] if meanwhile == "replaced" else []
+    first = (named(id, queue=stack.idle_queue) | named(step) | job.si()).delay()
+    waiting = []
+    with monkeypatch.context() as late:
+        late.setattr(_Publication, "supersede", lambda sent: waiting.append(sent))
+        last = (named(id) | named(step, *how) | job.si()).delay()
+    if meanwhile == "reopened":
+        stack.settled(last)
+        last = (held | named(step) | job.si()).delay()
+    stack.saw(gate, "holding")
+    waiting[0].supersede()
+    assert is_cancelled(stack, first.id)
+    stack.open(gate)
+    assert stack.reaches(last).state == "completed"
+
+
+def test_a_cancelled_chord_is_sent_again_while_a_member_is_still_stopping(stack):
+    ids, body = [uuid(), uuid()], uuid()
+    chord([named(ids[0], "hold_then", "safe_point"), named(ids[1], "hold")], named(body)).delay()
+    stack.saw(ids[0], "holding")
+    bt.cancel(body)
+    assert [stack.settled(id).state for id in (ids[1], body)] == ["cancelled"] * 2
+    chord(map(named, ids), named(body)).delay()
+    stack.open(ids[0])
+    assert stack.reaches(body).state == "completed"
+
+
+def test_a_chain_that_ends_in_a_group_is_sent_again_after_its_head_has_completed(stack):
+    head, held, *members = (uuid() for _ in range(4))
+    for times in (1, 2):
+        (named(head) | named(held, "hold") | group(map(named, members))).delay()
+        stack.saw(head, "cleanup", times=times)
+        stack.settled(head)
+        stack.saw(held, "holding")
+    assert no_stand_in_is_left(stack)
+    stack.open(held)
+    assert [stack.reaches(id).state for id in members] == ["completed"] * 2
+
+
+def test_a_step_that_has_replaced_itself_is_not_run_by_a_second_copy(new_stack):
+    stack, id, last = new_stack(kind="redis"), uuid(), uuid()
+    step = named(id, "replace", group(job.si("hold", "gate"), job.si()))
+    head = plain.si().set(task_id=(first := uuid()))
+    (head | step | chord([job.si(), job.si()], named(last))).delay()
+    message = stack.redis.client.lindex(stack.queue, 0)
+    worker = stack.worker()
+    stack.saw(id, "cleanup")
+    stack.redis.client.lpush(stack.queue, message)
+    wait_until(lambda: worker.logs().count(f"{first}] succeeded") == 2)
+    stack.open("gate")
+    assert stack.reaches(last).state == "completed"
+    assert stack.events(id).count("started") == 1

@@ -335,3 +335,15 @@ def test_nothing_kept_for_settling_outlives_the_workflow_and_every_key_expires(n
     assert redis.keys("budget:[bkm]:*") == []
     assert all(redis.ttl(key) > 0 for key in redis.keys("budget:*"))
     assert not any("secret" in redis.get(key) for key in redis.keys("budget:t:*"))
+
+
+def test_a_plain_step_that_replaces_itself_after_a_cancel_does_not_revive_its_chain(stack):
+    step = plain.si("hold_then", "replace", job.si()).set(task_id=(id := str(uuid.uuid4())))
+    last = (job.si() | step | job.si()).delay()
+    stack.saw(id, "holding")
+    bt.cancel(last.id)
+    stack.settled(last)
+    stack.open(id)
+    assert [stack.reaches(each).state for each in (id, last)] == ["cancelled"] * 2
+    assert stack.events(id).count("started") == 1
+    assert stack.events(last) == []

@@ -2,7 +2,7 @@
 -- args: source (names the ending), ending, steps (as in publish.lua), unsure (the ending's process
 --       died, so a step that it recorded as sent may never have reached the broker),
 --       known_only (leave a workflow alone that has no records), displaced (a stand-in's ending,
---       which leaves the steps that another send shares).
+--       which leaves the steps that another send shares), since (that stand-in's).
 -- Reply: taken (the ids that this ending has, now or from an earlier call), known.
 local taken, known = {}, false
 for _, step in ipairs(args.steps) do
@@ -11,7 +11,9 @@ for _, step in ipairs(args.steps) do
   if not rec and args.known_only and not known then break end
   rec = rec or unsent(step)
   local stranded = args.unsure and rec.state == 'queued' and not rec.plain and not rec.attempts
-  if not final(rec) and (rec.unsent or stranded) and not (args.displaced and rec.shared) then
+  -- Another send waits for it too, has run it and been replaced, or has reopened it.
+  local theirs = rec.shared or rec.gen > 0 or (rec.since or 0) > (args.since or 0)
+  if not final(rec) and (rec.unsent or stranded) and not (args.displaced and theirs) then
     decide(rec, args.ending)
     release(rec)
     rec.source = args.source

@@ -2,7 +2,7 @@
 -- args: task (the record's fields), how, attempt (the sender's), same (task, not a replacement),
 --       again (it has run before), bare (no header came), reopens, steps, origin (names their
 --       workflow), aliases (group to chain), more (only steps, for now), replaces (the
---       workflow takes its sender's place, so what waits on that is not sent anew), resumer (tells
+--       send takes its sender's place, so what waits on that is not sent anew), resumer (tells
 --       two resumes in one millisecond apart), group (whose first member it is), patient.
 --       ARGV 6, 7: the message.
 -- how: "call" a caller's send; "step" the next step of a workflow; "retry" by the live attempt;
@@ -16,15 +16,6 @@ local rec, json = load(task.tag)
 local earlier, live = rec and rec.gen, rec and not final(rec)
 local reopens = how == 'call' or how == 'resume' or args.reopens
 local reopened, before = {}, {[task.tag] = json}
-
--- The innermost chain or chord that waits on a task.
-local function awaited_by(send)
-  local found
-  for kind, tag in frames(send.scopes) do
-    if kind == 'c' and tag ~= send.tag then found = tag end
-  end
-  return found
-end
 
 -- First, whether this send counts, given the last one under its id.
 if rec and rec.gen == task.gen and (how ~= 'resume' or rec.resumer == args.resumer)
@@ -69,6 +60,8 @@ elseif rec and rec.state == 'running' and how == 'call' then
 elseif rec and how == 'step' and not rec.unsent then
   -- Sent twice by a step that ran twice. Under one generation, only one copy runs.
   return reply({verdict = 'send', gen = rec.gen, since = rec.since})
+elseif rec and how == 'step' and rec.attempts and rec.parent_id == task.parent_id then
+  return reply({verdict = 'drop'})  -- Likewise, and the first copy has been replaced by a workflow.
 elseif rec and (how == 'retry' and rec.attempt ~= args.attempt
                 or how == 'resend' and not rec.resend
                 or how == 'seen' and task.gen < rec.gen) then
@@ -109,7 +102,7 @@ for _, step in ipairs(args.steps or {}) do
   local old, old_json = load(step.tag)
   if old and old.attempt == args.attempt and old.state == 'running' then
     -- The sender is being replaced by a workflow, whose last step takes over its id.
-    if old.called and not old.unsent then displace(old) end
+    if old.called and not old.unsent then displace(old, step) end
     old.unsent, old.gen, old.own = true, old.gen + 1, nil
     forget_progress(old)
     classify(old, step)
@@ -127,7 +120,7 @@ for _, step in ipairs(args.steps or {}) do
   else
     if old.since then task.since = math.max(task.since or 0, old.since) end
     if reopens and not args.replaces and old.unsent and not final(old) and not old.shared
-        and (live or old.origin ~= args.origin) then
+        and (earlier or old.origin ~= args.origin) then
       old.shared, before[step.tag] = true, old_json
       save(old)
     end
@@ -175,7 +168,7 @@ if ending and rec.state == 'queued' then
 else
   ending = nil
 end
-local left = displaces and displace(cjson.decode(json), not ending and how ~= 'seen') or {}
+local left = displaces and displace(cjson.decode(json), task, not ending and how ~= 'seen') or {}
 if left.state == 'queued' then rec.stand_in = left.tag end
 if earlier and how == 'call' then set_aside('k:' .. rec.tag, earlier) end
 if rec.plain and not ending then discard_message(rec) else keep_message(rec) end

@@ -82,12 +82,21 @@ local function set_aside(name, gen)
   return call('PEXPIRE', key .. ':' .. gen, 60000)
 end
 
--- When another send takes a task's id, an unlisted record stands in for the displaced one. A reaper
--- settles it like any other, which ends the steps that waited on that send alone.
+-- The innermost chain or chord that waits on a task.
+local function awaited_by(send)
+  local found
+  for kind, tag in frames(send.scopes) do
+    if kind == 'c' and tag ~= send.tag then found = tag end
+  end
+  return found
+end
+
+-- When another workflow takes a task's id, an unlisted record stands in for the displaced send. A
+-- reaper settles it like any other, which ends the steps that waited on that send alone.
 local function stand_in(send)
   return {v = VERSION, tag = '~' .. send.tag .. send.gen, id = send.id, name = send.name,
           state = 'queued', gen = send.gen, created = now, scopes = '', deadline = send.deadline,
-          plain = true, unsent = true, displaced = true}
+          since = send.next_since or send.since, plain = true, unsent = true, displaced = true}
 end
 
 local function give_up(left, cause)
@@ -97,9 +106,9 @@ end
 
 -- A send that is running may yet complete, so finish.lua decides its stand-in. While the new send
 -- is `undelivered` it may be taken back, so the stand-in waits for its sender's word, or a minute.
-local function displace(send, undelivered)
+local function displace(send, by, undelivered)
   local left, message = stand_in(send), send.kept and call('GET', PREFIX .. 'k:' .. send.tag)
-  if not message then return nil end
+  if not message or awaited_by(send) == awaited_by(by) then return nil end
   left.kept, left.body = send.kept, send.body
   call('SET', PREFIX .. 'k:' .. left.tag, message)
   if left.body then call('HINCRBY', PREFIX .. 'b:' .. left.body, 'users', 1) end
