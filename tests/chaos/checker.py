@@ -200,8 +200,18 @@ class Checker(Evidence):
         self.require(agree, "ledger and backend agree", task.id, f"{task.state} but {task.got}")
         stored = [entry for entry in self.history.results[task.id] if entry["status"] != "RETRY"]
         seen = {(entry["status"], str(entry["result"])) for entry in stored}
-        if agree and task.state != "failed":
+        if agree and len(seen) == 2 and self.froze_as_it_stored(task):
+            self.tolerated["showed a late result until it was put right"].append(task.id)
+        elif agree and task.state != "failed":
             self.require(len(seen) == 1, "callers see one ending", task.id, sorted(seen))
+
+    def froze_as_it_stored(self, task):
+        """After its last look at its lease. No result backend can make a write depend on that."""
+        last = task.attempts[-1] if task.state == "unknown" and task.attempts else None
+        if not (last and last.end and task.records[-1].get("late")):
+            return False
+        freezes = self.faults("freeze", last.end["time"], last.over, last.process)
+        return any(freeze["time"] >= last.end["time"] for freeze in freezes)
 
     def check_hooks(self, task):
         outcomes = self.about("outcome", task.id)
@@ -287,12 +297,15 @@ class Checker(Evidence):
             self.require(False, "kept messages are deleted", key)
 
     def check_exits(self, folder):
-        """A worker may exit unasked only by a crash in kombu, as it loses its broker."""
+        """A worker may exit unasked only by a crash in kombu or by Celery's own choice."""
         logs = "".join(path.read_text(errors="replace") for path in folder.glob("worker*.log"))
         crashes = re.findall(r"Unrecoverable error.*?(?=\n\[\d{4}-|\Z)", logs, re.DOTALL)
         for crash in crashes:
             foreign = "kombu/transport/redis.py" in crash and "budgeted_tasks/" not in crash
-            if self.require(foreign, "no worker crashes", crash.partition("\n")[0]):
+            killed = re.search(rf"\(SIGKILL\)'\n.*{re.escape(crash)}", logs)
+            if killed and "Could not start worker processes" in crash:
+                self.tolerated["workers gave up, as a child was killed at start-up"].append(crash)
+            elif self.require(foreign, "no worker crashes", crash.partition("\n")[0]):
                 self.tolerated["workers crashed in kombu as Redis went away"].append(crash)
         unasked = []
         for entry in self.entries["exited"]:
