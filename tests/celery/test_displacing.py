@@ -27,7 +27,9 @@ def named(id, *arguments, **options):
 
 
 def behind(head, step, shape):
-    rest = chord([step, job.si()], collect.s()) if shape == "chord" else step | job.si()
+    """A chord's other member holds, or a chord that polls could act on the winner's result."""
+    other = job.si("hold", f"{step.id}-other")
+    rest = chord([step, other], collect.s()) if shape == "chord" else step | job.si()
     return (head | rest).delay().id
 
 
@@ -36,6 +38,8 @@ def hears(stack, id):
 
 
 def is_cancelled(stack, id):
+    """Not by waiting in `get`: Celery 5.5 wakes only the first result that waits for an id."""
+    wait_until(lambda: stack.app.AsyncResult(id).ready())
     with pytest.raises(bt.Cancelled, match="another send took the id"):
         stack.app.AsyncResult(id).get(timeout=30)
     return stack.reaches(id).state == "cancelled"
@@ -49,8 +53,9 @@ def no_stand_in_is_left(stack):
 def test_what_waited_on_a_queued_step_is_cancelled_and_the_new_workflow_runs(stack, shape):
     id = uuid()
     first = SHAPES[shape](hooked.si().set(task_id=id, queue=stack.idle_queue))
-    second = SHAPES[shape](hooked.si("return", "second").set(task_id=id))
+    second = SHAPES[shape](hooked.si("hold_then", "return", "second").set(task_id=id))
     assert is_cancelled(stack, first)
+    stack.open(id)
     assert stack.reaches(second).state == "completed"
     assert no_stand_in_is_left(stack)
     assert stack.app.AsyncResult(id).get(timeout=30) == "second"
@@ -97,10 +102,10 @@ def test_it_is_cancelled_when_the_running_step_does_not_go_on(stack, shape, then
     if then == "safe_point":
         bt.cancel(id)
         wait_until(lambda: bt.status(id).state == "stopping")
-    second = SHAPES[shape](named(id))
+    second = SHAPES[shape](named(id, "hold", f"{id}-second"))
     os.kill(pid, signal.SIGKILL) if then == "die" else stack.open(id)
-    with pytest.raises(bt.Cancelled):
-        stack.app.AsyncResult(first).get(timeout=30)
+    assert is_cancelled(stack, first)
+    stack.open(f"{id}-second")
     assert stack.reaches(second).state == "completed"
 
 
@@ -203,6 +208,7 @@ def test_a_workflow_that_stops_before_a_shared_step_ends_the_other_there(stack, 
     stack.reaches(id, "cancelled")
     stack.open(heads[1 - ends])
     assert is_cancelled(stack, lasts[1 - ends])
+    stack.open(f"{id}-other")
 
 
 @pytest.mark.parametrize("task", ["job", "plain"])
@@ -261,6 +267,7 @@ def test_of_two_workflows_that_share_a_later_step_the_first_to_reach_it_goes_on(
     stack.open(heads[1])
     assert is_cancelled(stack, second)
     stack.open(id)
+    stack.open(f"{id}-other")
     assert stack.reaches(first).state == "completed"
     assert stack.events(id).count("started") == 1
 
