@@ -264,7 +264,8 @@ def test_a_task_with_less_time_than_it_needs_does_not_start(stack):
 def test_needs_auto_learns_refuses_and_recovers(new_stack):
     stack = new_stack()
     stack.worker(concurrency=10, pool="threads")
-    for result in [learning.delay("sleep", 1) for _ in range(9)]:
+    assert learning.apply_async(budget=0.9).get(timeout=30) == "done"  # No history refuses nothing.
+    for result in [learning.delay("sleep", 1) for _ in range(8)]:
         stack.reaches(result, "completed")
     stack.reaches(learning.apply_async(budget=0.9), "completed")  # Nine runs refuse nothing.
     assert "it needs" in assert_timed_out(stack, learning.apply_async(budget=0.9)).reason

@@ -53,13 +53,13 @@ def test_the_demo_shows_three_endings_and_leaves_no_process(demo):
 
 
 def test_ctrl_c_ends_the_demo_quietly_and_leaves_no_process(demo):
-    wait_until(lambda: "\n1. " in demo.logs() or demo.status == "exited", 90)
+    wait_until(lambda: "\n2. " in demo.logs() or demo.status == "exited", 90)
     assert any("worker" in process.cmdline() for process in started_by(demo)), demo.logs()
 
     os.killpg(demo.pid, signal.SIGINT)
 
     assert demo.wait() == 130, demo.logs()
-    assert demo.logs().endswith("\nInterrupted.\n")
+    assert demo.logs().endswith("steps\n\nInterrupted.\n")
     assert "Traceback" not in demo.logs()
     wait_until(lambda: not started_by(demo), what="the demo's processes to end")
 
