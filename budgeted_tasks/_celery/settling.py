@@ -259,15 +259,15 @@ class Settlement:
 class Displacement(Settlement):
     """Of a send whose id another has taken. The result and the hooks are that other's."""
 
-    _left_some = False
+    _took_some = False
 
     def release(self) -> None:
         taken = self.take_waiters()
         self.store_waiters(taken)
-        self._left_some = bool(taken)
+        self._took_some = bool(taken)
 
     def finish(self, *, events: str | None, ran: bool = False) -> None:
-        if self._left_some and self.record.get("deaths", 0) < endings.MAX_DEATHS:
+        if self._took_some and self.record.get("deaths", 0) < endings.MAX_DEATHS:
             hooks.guarded(self.notify, own=self.record.get("cause") != "traced")
 
 

@@ -33,10 +33,6 @@ def behind(head, step, shape):
     return (head | rest).delay().id
 
 
-def hears(stack, id):
-    wait_until(lambda: any(f"{id}] was sent again" in worker.logs() for worker in stack.workers))
-
-
 def is_cancelled(stack, id):
     """Not by waiting in `get`: Celery 5.5 wakes only the first result that waits for an id."""
     wait_until(lambda: stack.app.AsyncResult(id).ready())
@@ -118,7 +114,7 @@ def test_the_running_steps_failure_cancels_its_own_workflow_alone(stack, heard, 
         monkeypatch.setattr(stack.app.budgeted_tasks.ledger, "push", lambda *_, **__: None)
     second = (named(id) | job.si()).delay()
     if heard:
-        hears(stack, id)
+        stack.heard_of_a_new_send(id)
     stack.open(id)
     assert second.get(timeout=30, follow_parents=heard) == "done"
     assert stack.reaches(first).state == "cancelled"
@@ -131,7 +127,7 @@ def test_a_lone_attempt_that_fails_calls_its_error_callback_and_leaves_no_result
     id = job.apply_async(["hold_then", "fail"], link=[job.si()] * links, link_error=errback.s()).id
     stack.saw(id, "holding")
     second = job.apply_async(task_id=id)
-    hears(stack, id)
+    stack.heard_of_a_new_send(id)
     stack.open(id)
     assert second.get(timeout=30) == "done"
     assert [entry["error"] for entry in stack.notes(id, "errback")] == ["ValueError"]

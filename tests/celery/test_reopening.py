@@ -18,8 +18,7 @@ from tests.harness import wait_until
 def send_again(stack, first, *arguments):
     """Returns once the live attempt has heard of it."""
     second = hooked.apply_async(arguments, task_id=first.id)
-    heard = f"{first.id}] was sent again"
-    wait_until(lambda: any(heard in worker.logs() for worker in stack.workers))
+    stack.heard_of_a_new_send(first.id)
     return second
 
 

@@ -168,6 +168,10 @@ class Stack:
         wait_until(lambda: len(self.notes(task, event)) >= times, timeout, f"{event!r} x {times}")
         return self.notes(task, event)[times - 1]
 
+    def heard_of_a_new_send(self, id):
+        """Wait until a running attempt knows that its id was sent again."""
+        wait_until(lambda: any(f"{id}] was sent again" in worker.logs() for worker in self.workers))
+
     def acknowledged(self):
         """Wait until Redis, as the broker, can die: kombu crashes a worker that then holds an
         unacknowledged message."""

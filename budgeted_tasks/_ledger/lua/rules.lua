@@ -107,8 +107,9 @@ end
 -- A send that is running may yet complete, so finish.lua decides its stand-in. While the new send
 -- is `undelivered` it may be taken back, so the stand-in waits for its sender's word, or a minute.
 local function displace(send, by, undelivered)
-  local left, message = stand_in(send), send.kept and call('GET', PREFIX .. 'k:' .. send.tag)
-  if not message or awaited_by(send) == awaited_by(by) then return nil end
+  if not send.kept or awaited_by(send) == awaited_by(by) then return nil end
+  local left, message = stand_in(send), call('GET', PREFIX .. 'k:' .. send.tag)
+  if not message then return nil end
   left.kept, left.body = send.kept, send.body
   call('SET', PREFIX .. 'k:' .. left.tag, message)
   if left.body then call('HINCRBY', PREFIX .. 'b:' .. left.body, 'users', 1) end
