@@ -1,3 +1,4 @@
+import sys
 import threading
 from contextlib import suppress
 
@@ -323,7 +324,12 @@ def test_a_write_whose_reply_never_comes_is_uncertain(database, relay, autocommi
 @pytest.mark.parametrize("query", [execute, executemany])
 def test_a_soft_time_limit_ends_the_query_too(database, autocommit, query):
     connection = database.connect(autocommit=autocommit)
-    with soft_limit(database.waiting), bt.budget(), bounded(connection):
+    here = threading.get_ident()
+
+    def both_wait():
+        return database.waiting() and sys._current_frames()[here].f_code.co_name.startswith("wait")
+
+    with soft_limit(both_wait), bt.budget(), bounded(connection):
         query(connection)
     assert not database.waiting()
     assert_as_new(connection)
