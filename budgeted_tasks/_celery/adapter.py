@@ -47,6 +47,9 @@ class CeleryQueue:
     def stored_ending(self, name: str, id: str) -> Ending | None:
         return stored.ending(self._app, name, id)
 
+    def ending_since(self, name: str, id: str, since: int) -> Ending | None:
+        return stored.ending_since(self._app, name, id, since)
+
     def forget(self, name: str, ids: Sequence[str]) -> None:
         stored.forget(self._app, name, ids)
 

@@ -138,7 +138,7 @@ def find(
     """Yield the tasks that match all that is given, or else the `jobs`: newest first, a page at a
     time."""
     if jobs:
-        return find_jobs(_queue_of(app).ledger, *_filter(name, state, labels))
+        return find_jobs(_queue_of(app), *_filter(name, state, labels))
     return (each.status for each in rows(name=name, state=state, labels=labels, app=app))
 
 
@@ -151,7 +151,7 @@ def jobs_by_route(
     app: Celery,
 ) -> Iterator[Status]:
     """As `find` with `jobs`, but only those whose route passes the test."""
-    return find_jobs(_queue_of(app).ledger, *_filter(name, state, labels), by_route)
+    return find_jobs(_queue_of(app), *_filter(name, state, labels), by_route)
 
 
 def _filter(

@@ -18,7 +18,7 @@ from .._ledger.records import Ending, Send
 from .._ledger.status import STATES, Listed, Status, status_of
 from .._scopes import values
 from .._scopes.lineage import TAG_LENGTH, tag_of
-from . import endings
+from . import endings, jobs
 from .queue import Queue
 from .settling import Settling
 
@@ -100,7 +100,7 @@ def status(queue: Queue, id: str) -> Status | None:
     for _ in polls(math.inf):
         send = read(queue, id)
         if not isinstance(send, Send):
-            return status_of_scope(id, send) if send else None
+            return jobs.status(queue, id, send) if send else None
         if shown := agreed_status(queue, send, time.monotonic() - began):
             break
     return shown

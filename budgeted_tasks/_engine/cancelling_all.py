@@ -41,7 +41,7 @@ def cancel_all(
     cancel = partial(calls.cancel, queue, reason=reason, force=force)
     count = 0
     # Jobs come first. Each is one flag, which also holds for what an open block has yet to send.
-    for job in jobs.find(queue.ledger, name, None, labels, is_ours):
+    for job in jobs.find(queue, name, None, labels, is_ours):
         if not job.final:
             cancel([tag_of(job.id)])
             if job.state != "stopping":

@@ -15,13 +15,12 @@ import redis
 
 from .._ledger.connection import TIMEOUT, LedgerUnavailable
 from .._ledger.counting import Counts
-from .._ledger.job_status import status_of_scope
 from .._ledger.ledger import batches
 from .._ledger.records import Send
 from .._ledger.status import Status, status_of
 from .._scopes import clock
 from .._scopes.lineage import TAG_LENGTH, tag_of
-from . import calls
+from . import calls, jobs
 from .backlog import PAUSE
 from .queue import Queue
 
@@ -138,8 +137,12 @@ class Changes:
             time.sleep(_GAP)
 
     def _show(self, watched: _Watched, found: Send | Counts | None) -> None:
-        status = status_of_scope(watched.id, found) if isinstance(found, Counts) else None
-        if isinstance(found, Send):
+        status = None
+        if isinstance(found, Counts):
+            status = jobs.status(self._queue(), watched.id, found)
+            if found.tally.unsent:
+                self._queue().tidy()
+        elif found:
             starts = range(1, len(found.scopes), 1 + TAG_LENGTH)
             watched.scopes = frozenset(found.scopes[at : at + TAG_LENGTH] for at in starts)
             if not (status := self._status_of(watched, found)):

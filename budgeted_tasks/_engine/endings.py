@@ -96,4 +96,6 @@ def for_steps(send: Send, reason: str | None) -> Ending:
     if ending.state == "completed":
         return Ending("cancelled", f"{send} ended its workflow early")
     culprit = (ending.culprit or send.id) if ending.state == "failed" else None
-    return Ending(ending.state, reason, ending.error, by=ending.by, culprit=culprit)
+    return Ending(
+        ending.state, reason, ending.error, by=ending.by, culprit=culprit, raised=ending.raised
+    )

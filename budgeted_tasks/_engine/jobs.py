@@ -1,14 +1,17 @@
 """Finds jobs, and deletes the records of those that are no longer needed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from .._ledger import jobs
+from .._ledger.connection import LedgerUnavailable
 from .._ledger.counting import Counts
 from .._ledger.job_status import ended_at, status_of_scope
 from .._ledger.ledger import BATCH, Ledger, batches
-from .._ledger.status import Status
+from .._ledger.status import LIVE, Status
 from .._scopes import clock
+from .queue import Queue
 
 #: How long the ledger keeps what waits for a review, in seconds.
 _REVIEW_RETENTION = 30 * 86400
@@ -18,8 +21,35 @@ def _read(ledger: Ledger, tags: Sequence[str]) -> dict[str, Counts]:
     return {each.tag: each for each in ledger.read(tags) if isinstance(each, Counts)}
 
 
+def status(queue: Queue, id: str, counts: Counts) -> Status | None:
+    """That of a job, a group or an inner block, once the result backend agrees."""
+    asked: set[str] = set()
+    with suppress(LedgerUnavailable):  # A full Redis can still be read.
+        while _drop_ended_steps(queue, counts, asked):
+            counts = _read(queue.ledger, [counts.tag]).get(counts.tag, counts)
+    return status_of_scope(id, counts)
+
+
+def _drop_ended_steps(queue: Queue, counts: Counts, asked: set[str]) -> bool:
+    """A worker that ran a plain step in an outage may have died before it could say so. Where only
+    such steps keep a job live, their results show it. Returns whether any did."""
+    if any(counts.tasks.get(state) for state in LIVE):
+        return False
+    dropped = False
+    for step in counts.tally.unsent:
+        if step.tag in asked:
+            continue
+        asked.add(step.tag)
+        ending = queue.ending_since(step.name, step.id, step.created)
+        if ending is None:
+            return False
+        queue.ledger.plain_ended(step.tag, step.send, ending, found=True)
+        dropped = True
+    return dropped
+
+
 def find(
-    ledger: Ledger,
+    queue: Queue,
     name: str | None,
     state: str | None,
     labels: Mapping[str, str],
@@ -27,16 +57,16 @@ def find(
 ) -> Iterator[Status]:
     indexes = [f"jobs:label:{key}={value}" for key, value in labels.items()]
     indexes.append("jobs" if name is None else f"jobs:name:{name}")
-    tags = jobs.newest(ledger, indexes[0])
+    tags = jobs.newest(queue.ledger, indexes[0])
     while batch := list(islice(tags, BATCH)):
-        found = _read(ledger, batch)
+        found = _read(queue.ledger, batch)
         for counts in filter(None, map(found.get, batch)):
             job = counts.job
             if not (job and name in (None, job.name) and labels.items() <= job.labels.items()):
                 continue
-            status = status_of_scope(job.id, counts)
-            if status and state in (None, status.state) and by_route(job.route):
-                yield status
+            shown = by_route(job.route) and status(queue, job.id, counts)
+            if shown and state in (None, shown.state):
+                yield shown
 
 
 def tidy(ledger: Ledger, tags: Sequence[str]) -> None:
@@ -50,10 +80,10 @@ def tidy(ledger: Ledger, tags: Sequence[str]) -> None:
 
 
 def _needed_until(ledger: Ledger, counts: Counts, now: float) -> float:
-    status, retention = status_of_scope("", counts), ledger.connection.retention
-    if status and not status.final:
+    shown, retention = status_of_scope("", counts), ledger.connection.retention
+    if shown and not shown.final:
         return now + max(retention, ledger.lease)
-    if not (status and counts.job and counts.tally.has_rows):
+    if not (shown and counts.job and counts.tally.has_rows):
         return now
     if counts.tasks.get("needs_review"):
         retention = max(retention, _REVIEW_RETENTION)

@@ -72,6 +72,9 @@ class Queue(Protocol):
     def stored_ending(self, name: str, id: str) -> Ending | None:
         """The same, for a caller who must go on when the backend is down."""
 
+    def ending_since(self, name: str, id: str, since: int) -> Ending | None:
+        """As `stored_ending`, but not one from before that time."""
+
     def forget(self, name: str, ids: Sequence[str]) -> None:
         """Clear the result backend of endings that no longer hold."""
 

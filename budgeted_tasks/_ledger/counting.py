@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .partitions import Partitions
-from .records import Cancel, Json
+from .records import Cancel, Json, Send
 
 #: Stands before the state in the count of a job's plain steps.
 _PLAIN = "plain "
@@ -47,6 +47,8 @@ class Tally(NamedTuple):
     ended: int | None = None
     #: Whether any row is left that has not been shed.
     has_rows: bool = False
+    #: Each partition's oldest plain step that is yet to be sent.
+    unsent: tuple[Send, ...] = ()
 
 
 class Counts(NamedTuple):
@@ -117,4 +119,5 @@ def _plus(tally: Tally, share: Json) -> Tally:
             counts = by_name.setdefault(name, {})
             counts[state] = counts.get(state, 0) + count
     has_rows = tally.has_rows or share.get("has_rows", False)
-    return Tally(dict(sorted(by_name.items())), started, ended, has_rows)
+    unsent = (*tally.unsent, Send.of(share["step"])) if "step" in share else tally.unsent
+    return Tally(dict(sorted(by_name.items())), started, ended, has_rows, unsent)

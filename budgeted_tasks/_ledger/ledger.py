@@ -319,6 +319,7 @@ class Ledger:
         found = Inherited([], [], [])
         args = present(source=source.tag, send=source.send, outcome=ending.as_json(), since=since)
         args |= present(unsure=source.attempt.dead, beside=dict.fromkeys(beside, True), holds=holds)
+        args |= present(unsent=source.is_unsent and not holds)
         parts = self.partitions.split(steps, lambda step: step["tag"])
         for number, (partition, part) in enumerate(parts.items()):
             only = known_only and not found.known
@@ -331,8 +332,8 @@ class Ledger:
                 break
         return found
 
-    def plain_ended(self, tag: str, send: str, ending: Ending) -> None:
-        self._about("plain_ended", tag=tag, send=send, outcome=ending.as_json())
+    def plain_ended(self, tag: str, send: str, ending: Ending, *, found: bool = False) -> None:
+        self._about("plain_ended", tag=tag, send=send, outcome=ending.as_json(), found=found)
 
     def settled(self, worker: str | None, settled: Sequence[Settled]) -> None:
         rows = [

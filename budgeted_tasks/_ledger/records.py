@@ -60,6 +60,8 @@ class Ending(NamedTuple):
     limit: float | None = None
     #: For a step that takes a failure: the id of the task that failed, which has the error.
     culprit: str | None = None
+    #: For a failure that the result backend lacks: its exception, until the ending is settled.
+    raised: str | None = None
 
     # The ledger adds the rest.
     at: int = 0

@@ -105,6 +105,10 @@ def die_while_storing(id):
     Backend.store_result = store_or_die
 
 
+def store_nothing(*_, **__):
+    raise OSError("The result backend is away")
+
+
 def hold_before_storing(id):
     store = Backend.store_result
 
@@ -187,6 +191,8 @@ if "TEST_REFUSE" in os.environ:
     refuse(os.environ["TEST_REFUSE"])
 if "TEST_KILL_AT_RESULT" in os.environ:
     die_while_storing(os.environ["TEST_KILL_AT_RESULT"])
+if "TEST_STORE_NOTHING" in os.environ:
+    Backend.store_result = store_nothing
 if "TEST_HOLD_RESULT" in os.environ:
     hold_before_storing(os.environ["TEST_HOLD_RESULT"])
 if "TEST_QUIT_AT_START" in os.environ:

@@ -7,7 +7,7 @@ import time
 from glob import glob
 
 import pytest
-from celery import chord, group
+from celery import chord, group, uuid
 
 import budgeted_tasks as bt
 from tests.celery.faults import MODULES, resumable, takes_nothing, unstorable
@@ -353,6 +353,53 @@ def test_a_job_ends_if_its_plain_step_was_sent_in_an_outage_by_a_worker_that_the
     assert recovered(block).state == "queued"
     stack.worker("-Q", stack.idle_queue)
     assert stack.reaches(block).state == "completed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "state"), [("return", "completed"), ("fail", "failed")])
+def test_a_job_ends_if_its_plain_steps_ran_in_an_outage_on_a_worker_that_then_died(
+    apart, how, state
+):
+    stack = apart()
+    worker = stack.worker()
+    with bt.budget(name="a job") as block:
+        last = (plain.si("block") | plain.si(how) | plain.si()).delay()
+        stack.settled(job.delay())
+    stack.saw(last.parent.parent, "holding")
+    stack.ledger.kill()
+    stack.open(last.parent.parent)
+    wait_until(last.ready)
+    worker.kill()
+    stack.ledger.restart()
+    assert recovered(block).state == state
+
+
+def test_an_earlier_result_under_a_plain_steps_id_does_not_end_its_job(new_stack):
+    stack, id = new_stack(), uuid()
+    stack.app.backend.store_result(id, "done", "SUCCESS")
+    stored = time.time()
+    wait_until(lambda: time.time() > stored + 0.05)  # Clocks are not exact.
+    with bt.budget() as block:
+        (plain.si().set(queue=stack.idle_queue) | plain.si().set(task_id=id)).delay()
+    assert bt.status(block.id).state == "queued"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "kept"), [(10, 10), (20_000, 1000)])
+def test_a_failure_that_its_worker_cannot_store_reaches_callers_as_that_error(
+    new_stack, length, kept
+):
+    stack = new_stack(*MODULES)
+    worker = stack.worker(env={"TEST_STORE_NOTHING": "1"})
+    last = (job.si("fail", "x" * length) | job.si()).delay()
+    wait_until(lambda: "is left to be settled later" in worker.logs())
+    worker.kill()
+    stack.worker()
+    for result in (last.parent, last):
+        with pytest.raises(ValueError, match=f"^x{{{kept}}}$"):
+            result.get(timeout=60)
+        assert stack.settled(result).error == "ValueError"
+        assert "xxxxxxxxxx" not in repr(stack.row(result))
 
 
 @pytest.mark.slow

@@ -305,10 +305,6 @@ class Checker(Evidence):
             # A status that has taken its state from the result backend names no error.
             named = task.status["error"] or (not task.attempts and task.got.get("error"))
             expected = [{"error": error} for error in (named, "ChordError")]
-            if not task.attempts and self.faults(
-                ("kill", "freeze", *OUTAGES), task.ended, task.ended + LAG
-            ):
-                expected.append({"error": "RuntimeError"})  # A reaper knows only the error's name.
             if losses.failed_twice(self, task):
                 expected.append({"error": self.history.results[task.id][-1]["result"]})
         else:

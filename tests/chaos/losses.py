@@ -40,10 +40,14 @@ def explain(evidence, task, stuck):
 
 
 def _half_sent(evidence, task):
-    """The send never returned, so no caller was given the id."""
+    """The send never returned, so no caller was given the id. If it raised in an outage, its sender
+    went down before it could take the send back."""
     sender, attempt = evidence.sender_of(task.steps[0])
-    if sender is None or attempt.end or evidence.was_sent(task.steps[0]["plan"]):
+    if sender is None or evidence.was_sent(task.steps[0]["plan"]):
         return False
+    if attempt.end:
+        raised = attempt.how == "fail" and met_an_outage(evidence, attempt)
+        return raised and evidence.went_down_at_its_end(attempt)
     return evidence.went_down(attempt.start, attempt.began, attempt.over + 0.3)
 
 

@@ -9,7 +9,7 @@ import budgeted_tasks as bt
 from budgeted_tasks._celery.settings import Settings
 from budgeted_tasks._engine.queue import Witness
 from budgeted_tasks._scopes.lineage import tag_of
-from tests.celery.tasks import job, plain
+from tests.celery.tasks import hooked, job, plain
 from tests.harness import wait_until
 from tests.servers.tasks import charges, counts
 
@@ -105,6 +105,26 @@ def test_a_link_that_was_cancelled_by_itself_is_not_shed_and_counted_again(own_s
     bt.cancel(last.id)
     stack.settled(last)
     assert bt.status(block.id).tasks == {"cancelled": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["return", "fail"])
+def test_steps_that_ended_behind_a_plain_task_are_shed_only_once_that_has_ended(own_stack, how):
+    stack, steps = own_stack(), [uuid(), uuid()]
+    stack.worker()
+    ledger = stack.app.budgeted_tasks.ledger
+    with bt.budget() as block:
+        members = group(hooked.si().set(task_id=id) for id in steps)
+        (plain.si("hold_then", how).set(task_id="plain") | members).delay()
+    stack.saw("plain", "holding")
+    bt.cancel(block.id)
+    for id in steps:
+        stack.settled(id)
+    ledger.shed(0, 0)
+    assert all(map(bt.status, steps))
+    stack.open("plain")
+    wait_until(lambda: ledger.shed(0, 0) and not any(map(bt.status, steps)))
+    assert all(stack.events(id).count("on_outcome") <= 1 for id in steps)
 
 
 def test_a_redis_that_others_have_filled_can_be_read_and_is_relieved(own_stack):

@@ -61,6 +61,12 @@ def _settlement(binding: Binding, message: Message, ending: Ending, error: Any) 
     return settlement
 
 
+def _failure(binding: Binding, error: Any) -> Ending:
+    """Celery lets an app mark a task as failed with any value."""
+    is_error = isinstance(error, BaseException)
+    return stored.unstored(binding.app, error) if is_error else Ending("failed")
+
+
 def _let_go(binding: Binding, settlement: Settlement) -> None:
     for batch in batches(Settled(send) for send in settlement.held or ()):
         binding.backlog.insist(partial(binding.ledger.settled, None, batch))
@@ -125,7 +131,8 @@ def _next_has_ended(binding: Binding, message: Message, error: Any) -> bool:
         return False
     with suppress(LedgerUnavailable):
         if binding.ledger.connection.answers():
-            return not _settlement(binding, message, Ending("failed"), error).take_step(rest["id"])
+            ending = _failure(binding, error)
+            return not _settlement(binding, message, ending, error).take_step(rest["id"])
     ended = stored.ending(binding.app, rest["task"], rest["id"])
     return bool(ended and ended.stops)
 
@@ -139,7 +146,8 @@ def _plain_ended(
         ending = Ending(state, error=type(error).__name__ if error else None)
         binding.soon(partial(binding.ledger.plain_ended, tag_of(message["id"]), sent.send, ending))
     if state != "completed" and messages.has_waiters(message):
-        settlement = _settlement(binding, message, Ending(state, traced=bool(error)), error)
+        ending = _failure(binding, error) if state == "failed" else Ending(state)
+        settlement = _settlement(binding, message, ending._replace(traced=bool(error)), error)
         settlement.unmarked = unmarked
         binding.backlog.insist(partial(_tell_steps, binding, settlement))
 

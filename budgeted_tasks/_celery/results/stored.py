@@ -10,14 +10,19 @@ from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu.exceptions import EncodeError
+from kombu.utils import json
 
 from ..._engine.queue import Stored
 from ..._ledger.records import Ending, Send
 from .. import errors
 from ..patches import backend as patches
 from ..patches.app import registry
+from ..send import messages
 
 logger = logging.getLogger("budgeted_tasks")
+
+#: Of a longer error, a row carries only the start of its text.
+_LONGEST_ERROR = 16_000
 
 
 def backend_of(app: Celery, name: str) -> Any:
@@ -63,14 +68,31 @@ def ending(app: Celery, name: str, id: str) -> Ending | None:
     return errors.ending_in(meta) if meta else None
 
 
-def completed_at(app: Celery, name: str, id: str) -> str | None:
+def ending_since(app: Celery, name: str, id: str, since: int) -> Ending | None:
+    """Not that of an earlier send of the id."""
     meta = _entry_if_readable(app, name, id)
-    done = meta and meta["status"] == states.SUCCESS and meta.get("date_done")
-    return str(done) if done else None
+    if meta and meta.get("date_done") and messages.unix(str(meta["date_done"])) * 1000 >= since:
+        return errors.ending_in(meta)
+    return None
+
+
+def unstored(app: Celery, error: BaseException) -> Ending:
+    """A failure that is not in the result backend. Any worker may be the one to store it."""
+    prepared = app.backend.prepare_exception(error, "json")
+    try:
+        raised = json.dumps(prepared)
+    except (TypeError, ValueError):
+        raised = None
+    if raised is None or len(raised) > _LONGEST_ERROR:
+        raised = json.dumps({**prepared, "exc_message": [str(error)[:1000]]})
+    return Ending("failed", error=type(error).__name__, raised=raised)
 
 
 def failure_of(app: Celery, send: Send) -> BaseException | None:
     """The error of a send that failed, or else of the earlier step whose failure it took."""
+    if send.ending.raised:
+        error: BaseException = app.backend.exception_to_python(json.loads(send.ending.raised))
+        return error
     found, culprit = read(app, send.name, send.id), send.ending.culprit
     if found is None and culprit:
         found = read(app, send.name, culprit)

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery import Celery
 
+from ..._engine.endings import COMPLETED
 from ..._engine.header import NAME, Header
 from ..._engine.queue import Witness
 from ..._engine.sending import Sending
@@ -161,9 +162,8 @@ class Delivery:
         binding, message, sent = self._binding, self._message, self._sent
         if not (sent.send and sent.gen and messages.has_waiters(message)):
             return False
-        done = stored.completed_at(binding.app, message["task"], message["id"])
-        is_own = done and messages.unix(done) * 1000 >= sent.gen
-        return bool(is_own and not binding.ledger.read([tag_of(message["id"])]))
+        ended = stored.ending_since(binding.app, message["task"], message["id"], sent.gen)
+        return bool(ended is COMPLETED and not binding.ledger.read([tag_of(message["id"])]))
 
     def record(self, *, running: bool) -> None:
         binding, message, sent = self._binding, self._message, self._sent

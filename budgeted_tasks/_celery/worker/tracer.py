@@ -30,7 +30,7 @@ from ..binding import Binding, binding_of
 from ..patches import task as patches
 from ..results import fallbacks, outage_retry
 from ..results.settlement import Settlement
-from ..results.stored import is_read_by_id
+from ..results.stored import is_read_by_id, unstored
 from ..send import kept, messages
 from ..send.handover import Handover
 from ..send.inheritance import running
@@ -385,9 +385,10 @@ class Trace:
             return Ending("completed", cause="cut") if cut else endings.COMPLETED
         if ending is endings.COMPLETED and self._stored() is endings.COMPLETED:
             return ending  # Only a hook failed.
-        if state:
-            self._error = result
-        return Ending("failed", error=type(self._error).__name__, traced=bool(state))
+        if not state and self._error:
+            return unstored(self._binding.app, self._error)
+        self._error = result
+        return Ending("failed", error=type(result).__name__, traced=bool(state))
 
     def _is_dropped_for_good(self, rejection: Reject) -> bool:
         """A rejected task is queued, as the broker may bring it back. But where that cannot happen

@@ -4,7 +4,8 @@
 --       known_only (leave a workflow alone that has no rows), beside (by tag, the steps that
 --       the source only answers for: they take its ending if they are stopped too), since
 --       (the source's, if that is known), holds (the source has no row to keep a resume or a new
---       send waiting, so the steps are `settling` until the caller has stored their results).
+--       send waiting, so the steps are `settling` until the caller has stored their results),
+--       unsent (the source is itself a step that waits).
 -- Reply: taken (the ids that this ending has, now or from an earlier call); stale (those of them
 --        that may still have an earlier send's result); known; beaten (another ending has the first
 --        step, and so will have the rest); held (rows for the caller to let go of).
@@ -39,11 +40,13 @@ for i, step in ipairs(args.steps) do
     end
     local outcome = args.outcome
     conclude(row, {state = outcome.state, reason = outcome.reason, error = outcome.error,
-                   by = outcome.by, culprit = outcome.culprit, source = args.source})
+                   raised = outcome.raised, by = outcome.by, culprit = outcome.culprit,
+                   source = args.source})
     -- A step that was sent has its hooks to come, which free what was taken at its send.
     if args.holds and not stranded and not row.aside then row.due = now + LEASE end
     if stranded or row.due > now then save(row) else retire(row) end
   end
+  if row and row.outcome and not (row.outcome.source or args.unsent) then stop_waiting(row) end
   if row and row.outcome and row.outcome.source == args.source and not row.aside then
     taken[#taken + 1], stale[#stale + 1] = row.id, row.follows and row.id
     held[#held + 1] = args.holds and row.phase == 'settling' and row.try == 0 and shown(row) or nil

@@ -270,6 +270,7 @@ elseif row.outcome then
     row.handed, row.keeps, row.waited = true, true, task.waited
     save(row)
   end
+  stop_waiting(row)
   return reply({verdict = 'drop'})
 elseif how == 'retry' then
   revive(row, args.attempt, args.worker)

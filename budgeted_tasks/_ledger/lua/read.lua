@@ -4,7 +4,8 @@
 --       seen (the tags at that very time).
 -- Reply: found (rows, with their cancel, their effects in doubt, and whether they are `abandoned`:
 --        their worker is dead, and no other is left to say so); scopes (the counts of a group or a
---        block, with a job's record and tally); for an index, `next`: what to ask for the next page.
+--        block; a job's record, tally and oldest plain `step` that is yet to be sent); for an index,
+--        `next`: what to ask for the next page.
 local PAGE, SPAN = 100, 1000
 local found, scopes, tags, next = {}, {}, args.tags or {}, nil
 
@@ -57,7 +58,9 @@ for _, tag in ipairs(tags) do
     if counts[1] or job or PARTITION then
       local chain = call('GET', PREFIX .. 'a:' .. tag) or tag
       local since = tonumber(call('HGET', PREFIX .. 'c:' .. tag, 'since'))
-      scopes[#scopes + 1] = {tag = tag, counts = counts, job = job,
+      local step = call('ZRANGE', PREFIX .. 'i:plain:' .. tag, 0, 0)[1]
+      step = step and load(step)
+      scopes[#scopes + 1] = {tag = tag, counts = counts, job = job, step = step and {row = step},
                              tally = unless_empty(call('HGETALL', PREFIX .. 'p:' .. tag)),
                              has_rows = call('EXISTS', PREFIX .. 'i:in:' .. tag) == 1,
                              cancel = cancel_of({tag = tag, scopes = 'c' .. chain, since = since})}

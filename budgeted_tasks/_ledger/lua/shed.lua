@@ -47,11 +47,20 @@ local function may_be_ended_again(row)
   end
 end
 
+-- A step that was stopped behind a plain task, or took its ending from one that was. With no row, it
+-- would end a second time when that task sends it or fails.
+local function awaits_a_plain_task(row)
+  local source = row.try == 0 and row.outcome.source
+  local first = source and peek(source, row.send) or row
+  return first.origin and first.outcome and not first.outcome.source
+end
+
 local function is_needed(row)
   -- A worker that is cut off may still hold the message from before a resume, and would run it.
   if row.resumed and now < row.resumed + DAY / 24 then return true end
   return row.phase ~= 'done' or row.undelivered or row.next or row.outcome.state == 'needs_review'
     or may_be_resumed(row) or leads_to_live_rows(row) or may_be_ended_again(row)
+    or awaits_a_plain_task(row)
 end
 
 -- A page may have to ask all the other partitions, so there it waits until it can be full.
@@ -81,7 +90,7 @@ for i = 1, page and #page or 0, 2 do
       by_name(row, filed[row])
       filed[row].scopes, filed[row].job = nil, nil  -- Its group and its block go on counting it.
       remove(row)
-      if row.outcome.source then  -- Its chord's other members must not end it again.
+      if row.outcome.source or row.try == 0 then  -- Other endings before it must not end it again.
         call('SET', PREFIX .. 'a:' .. row.tag, row.tag, 'PX', 12 * LEASE)
       end
       if row.job and call('EXISTS', PREFIX .. 'i:in:' .. row.job) == 0 then jobs[#jobs + 1] = row.job end

@@ -4,7 +4,7 @@
 for _, tag in ipairs(args.forget or {}) do
   call('ZREM', JOBS, tag)
   for _, key in ipairs(indexes_of_job(get(PREFIX .. 'o:' .. tag) or {})) do call('ZREM', key, tag) end
-  for _, kind in ipairs({'o:', 'c:', 'p:', 'x:', 'i:in:'}) do call('DEL', PREFIX .. kind .. tag) end
+  for _, kind in ipairs({'o:', 'c:', 'p:', 'x:', 'i:in:', 'i:plain:'}) do call('DEL', PREFIX .. kind .. tag) end
 end
 for tag, due in pairs(args.keep or {}) do
   call('ZREM', JOBS, tag)

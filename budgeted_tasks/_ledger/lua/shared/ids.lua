@@ -63,6 +63,7 @@ end
 -- The last move. The id goes to the send that has waited for it.
 local function retire(row)
   move(row, 'done')
+  row.outcome.raised = nil
   save(row)
   local successor = row.next and find(row.tag, row.next)
   if successor and not successor.outcome then
@@ -75,6 +76,13 @@ local function retire(row)
     row.next = nil
     save(row)
   end
+end
+
+-- For a step that has ended already: the task before it has now sent it, or never will.
+local function stop_waiting(row)
+  if not row.origin then return end
+  row.origin = nil
+  save(row, true)
 end
 
 -- A row for a send or a step that has none. A sender may know a task only by its name, and then

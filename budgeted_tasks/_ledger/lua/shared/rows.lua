@@ -95,15 +95,16 @@ end
 
 -- A plain step is not among a job's tasks, and has a row only until it is sent. Till then it keeps
 -- its job live, and if it is stopped instead, the job has not completed.
-local function as_plain_step(place, ttl)
+local function as_plain_step(row, place, ttl)
   local key, field = PREFIX .. 'c:' .. place.plain_in, 'plain ' .. place.state
   if ttl or call('HEXISTS', key, field) == 1 then call('HINCRBY', key, field, ttl and 1 or -1) end
   if ttl then outlast(key, ttl) end
+  if place.state == 'queued' then index(row, 'plain:' .. place.plain_in, ttl) end
   notify(place.plain_in)
 end
 
 local function by_state(row, place, ttl)
-  if place.plain_in then return as_plain_step(place, ttl) end
+  if place.plain_in then return as_plain_step(row, place, ttl) end
   if not place.listed then return end
   if place.job then in_job(row, place, ttl) end
   -- Most rows end `completed`, so those are found among all the others.
