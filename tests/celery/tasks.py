@@ -136,11 +136,11 @@ def outlive_the_worker(task):
     hold()
 
 
-def replace_then_hold(task, new, safe):
+def replace_then(task, new, then):
     try:
         task.replace(signature(new))
     finally:
-        hold(safe=safe)
+        BEHAVIOURS[then](task)
 
 
 def hold_then(task, then, *arguments):
@@ -277,7 +277,7 @@ BEHAVIOURS = {
         *(spin, stubborn, swallow, except_exception, bad_cleanup, fail, clamped, clamped_in_stage),
         *(retry, retry_then_hold, hold_then, send, send_in_cleanup, staged, partial, woken),
         *(retry_later_then_hold, outlive_the_worker),
-        *(replace_then_hold, send_all, late_then, handle_signal),
+        *(replace_then, send_all, late_then, handle_signal),
         *(soft_handled, cut_chain, describe, hog, die, leave_a_generator, close_the_generator),
     )
 }

@@ -224,3 +224,12 @@ def test_a_pool_that_cannot_climb_says_so(pool):
     assert f"{pool.pool} pool cannot interrupt" in status.note
     pool.open(result)
     assert result.get(timeout=30) == "done"
+
+
+@pytest.mark.slow
+def test_a_task_that_is_killed_after_its_replacement_was_stopped_is_forced(stack):
+    new = job.si().set(queue=stack.idle_queue) | job.si()
+    result = job.apply_async(["replace_then", new, "stubborn"], budget=2)
+    assert stack.reaches(result).state == "timed_out"
+    wait_until(lambda: bt.status(result.id).forced)
+    wait_until(lambda: gone(stack.saw(result, "started")["pid"]))

@@ -158,7 +158,7 @@ def test_a_replacements_failure_is_not_stored_over_the_ending_of_the_task_it_rep
     stack.worker()
     first = uuid()
     fails = job.si("hold_then", "fail").set(task_id=first).on_error(errback.s())
-    id = job.delay("replace_then_hold", fails | job.si(), False).id
+    id = job.delay("replace_then", fails | job.si(), "block").id
     stack.saw(first, "holding")
     os.kill(stack.saw(id, "holding")["pid"], signal.SIGKILL)
     assert stack.settled(id).state == "unknown"

@@ -279,7 +279,7 @@ def test_a_passed_expires_is_timed_out_and_keeps_celerys_state(stack):
 def test_a_cancel_just_after_a_replace_settles_what_waits_on_the_replacement(stack, interrupted):
     link = job.si().set(task_id=str(uuid.uuid4()))
     new = job.si().set(link=[link], link_error=[errback.s()], queue=stack.idle_queue)
-    result = job.delay("replace_then_hold", new, interrupted)
+    result = job.delay("replace_then", new, "hold" if interrupted else "block")
     stack.saw(result, "holding")
     bt.cancel(result.id)
     if not interrupted:

@@ -227,7 +227,7 @@ class Checker(Evidence):
     def was_killed_replacing(self, task):
         """By the ladder, when its id had already taken the ending of the new workflow."""
         is_due = self.was_replacing(task) and self.has_cause(task, forced=True)
-        return is_due and task.last.end is None and not task.status["forced"]
+        return is_due and task.last.end is None and task.status["forced"]
 
     def died_unseen(self, task):
         """An attempt was admitted, and its process died before the body's first line."""

@@ -34,4 +34,10 @@ elseif row.holder == args.worker and not attempt.dead then  -- It died as it set
   abandon(row)
   save(row)
 end
+-- The workflow that replaces it may have been stopped, and given it an ending, while it ran on.
+local state = row.outcome and row.outcome.state
+if death.outcome.forced and (state == 'cancelled' or state == 'timed_out') and not row.outcome.forced then
+  row.outcome.forced = true
+  save(row)
+end
 return reply({})
