@@ -1,5 +1,6 @@
-"""Finds jobs, and deletes the records of those that are no longer needed."""
+"""Finds jobs, and deletes what is kept of those, and of groups, that are no longer needed."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -7,6 +8,7 @@ from itertools import islice
 from .._ledger import jobs
 from .._ledger.connection import LedgerUnavailable
 from .._ledger.counting import Counts
+from .._ledger.exchanges import Shed
 from .._ledger.job_status import ended_at, status_of_scope
 from .._ledger.ledger import BATCH, Ledger, batches
 from .._ledger.status import LIVE, Status
@@ -67,6 +69,19 @@ def find(
             shown = by_route(job.route) and status(queue, job.id, counts)
             if shown and state in (None, shown.state):
                 yield shown
+
+
+def shed(ledger: Ledger, partition: int, most: int | None) -> Shed:
+    """Delete some old rows, and then what is of no use without them."""
+    shed = ledger.shed(partition, most)
+    tidy(ledger, shed.jobs)
+    if not shed.spare:
+        return shed
+    # From a random place among the oldest, since those that are still in use stay where they are.
+    skip = random.randrange(0, shed.spare, BATCH)
+    over = jobs.leftovers(ledger, partition, skip, shed.spare - skip)
+    jobs.tidy(ledger, over, {})
+    return shed._replace(more=shed.more or bool(over))
 
 
 def tidy(ledger: Ledger, tags: Sequence[str]) -> None:

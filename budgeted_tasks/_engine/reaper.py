@@ -105,8 +105,7 @@ class Reaper:
             if clock.now() >= self._shed_at.get(partition, -math.inf):
                 # First, since shedding may need a node that is down, and reaping must go on.
                 self._shed_at[partition] = clock.now() + ledger.lease
-                crowded, soon, old_jobs = ledger.shed(partition, self._most_finished)
-                jobs.tidy(ledger, old_jobs)
+                crowded, soon, *_ = jobs.shed(ledger, partition, self._most_finished)
                 if crowded or soon:
                     del self._shed_at[partition]
             return (len(self._hooks) < _BEHIND and self._round(partition, True)) or crowded

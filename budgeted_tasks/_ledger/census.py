@@ -15,7 +15,7 @@ _KINDS = {
     "cancels": "f",
     "saved progress": "j",
     "effects": "e u effects effects_made",
-    "jobs and groups": "o p x jobs m c a",
+    "jobs and groups": "o p x jobs m c a leftovers",
     "indexes": "i",
     "unreadable values": "unreadable",
 }

@@ -98,6 +98,8 @@ class Shed(NamedTuple):
     soon: bool
     #: The tags of the jobs whose records may no longer be needed.
     jobs: Sequence[str] = ()
+    #: How many too many there are of the small keys that outlast their rows.
+    spare: int = 0
 
 
 class Cancelled(NamedTuple):

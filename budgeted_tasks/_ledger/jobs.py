@@ -28,6 +28,12 @@ def newest(ledger: Ledger, index: str) -> Iterator[str]:
     return (tag for _, tag in heapq.merge(*map(entries, ledger.partitions.all), reverse=True))
 
 
+def leftovers(ledger: Ledger, partition: int, skip: int, most: int) -> list[str]:
+    """The tags of some jobs, groups, blocks and plain steps whose workflows have no row left."""
+    args = {"skip": skip, "batch": min(most, BATCH)}
+    return list(ledger.partitions.run(partition, "leftovers", args).get("over", ()))
+
+
 def tidy(ledger: Ledger, forget: Sequence[str], keep: Mapping[str, int]) -> None:
     """`keep` says when to look at each of those jobs again."""
     partitions = ledger.partitions

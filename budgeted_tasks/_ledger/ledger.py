@@ -298,7 +298,7 @@ class Ledger:
         neighbours = self.connection.neighbours_of(partition)
         share = None if most is None else most / len(self.partitions.all)
         reply = self._run(partition, "shed", most=share, batch=BATCH, neighbours=neighbours)
-        return Shed(reply["more"], reply["soon"], reply.get("jobs", ()))
+        return Shed(reply["more"], reply["soon"], reply.get("jobs", ()), reply.get("spare", 0))
 
     def bury(self, send: Send, ending: Ending) -> Send | None:
         named = {"tag": send.tag, "send": send.send, "attempt": send.attempt.id}

@@ -88,7 +88,7 @@ class Partitions:
         return replies
 
     def _answers(self, asks: dict[str, Json]) -> Json:
-        wide = {key: ask for key, ask in asks.items() if ask["kind"] == "live"}
+        wide = {key: ask for key, ask in asks.items() if ask["kind"] in ("live", "used")}
         narrow = self.split(asks.keys() - wide.keys(), lambda key: asks[key]["tag"])
         answers: Json = {}
         for partition in self.all if wide else narrow:

@@ -181,7 +181,7 @@ def test_a_job_is_shed_with_its_last_task_and_a_live_one_is_not(new_stack):
 
     def shed():
         for partition in ledger.partitions.all:
-            jobs.tidy(ledger, ledger.shed(partition, 0).jobs)
+            jobs.shed(ledger, partition, 0)
         return not keys_of(stack, done) and not list(bt.find(state="completed"))
 
     wait_until(shed)

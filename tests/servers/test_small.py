@@ -7,6 +7,7 @@ from celery import chord, group, uuid
 
 import budgeted_tasks as bt
 from budgeted_tasks._celery.settings import Settings
+from budgeted_tasks._engine import jobs
 from budgeted_tasks._engine.queue import Witness
 from budgeted_tasks._scopes.lineage import tag_of
 from tests.celery.tasks import hooked, job, plain
@@ -125,6 +126,44 @@ def test_steps_that_ended_behind_a_plain_task_are_shed_only_once_that_has_ended(
     stack.open("plain")
     wait_until(lambda: ledger.shed(0, 0) and not any(map(bt.status, steps)))
     assert all(stack.events(id).count("on_outcome") <= 1 for id in steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["redis", "cluster"])
+def test_nothing_is_left_of_a_workflow_that_was_shed_and_a_live_one_keeps_all(new_stack, kind):
+    stack = new_stack(kind=kind, budget_lease=1)
+    stack.worker()
+    ledger, idle = stack.app.budgeted_tasks.ledger, {"queue": stack.idle_queue}
+
+    def shed():
+        for partition in ledger.partitions.all:
+            jobs.shed(ledger, partition, 0)
+        return {key for kind in "acdhopsx" for key in stack.keys(f"{kind}:*")} | {
+            key for index in ("in", "stopped", "plain") for key in stack.keys(f"i:{index}:*")
+        }
+
+    with bt.budget(name="only plain steps"):
+        results = [(plain.si() | plain.si()).delay()]
+    results += [
+        (job.si() | plain.si() | job.si()).delay(),
+        group(job.si(), job.si()).delay(),
+        (job.si() | chord([job.si(), plain.si()], job.si())).delay(),
+        (job.si("fail") | job.si()).delay(),
+    ]
+    for result in results:
+        result.get(timeout=60, propagate=False)
+    wait_until(lambda: not shed(), 90)
+
+    members = group(job.si(), job.si().set(**idle)).delay()
+    last = (plain.si().set(**idle) | job.si()).delay()
+    with bt.budget(name="open") as block:
+        for result in (members[0], job.delay()):
+            stack.settled(result)
+        wait_until(lambda: shed() and bt.status(members[0].id) is None, 90)
+        assert bt.status(block.id).tasks == {"completed": 1}
+    assert bt.status(members.id).tasks == {"completed": 1, "queued": 1}
+    bt.cancel(last.parent.id)
+    assert stack.reaches(last).state == "cancelled"
 
 
 def test_a_redis_that_others_have_filled_can_be_read_and_is_relieved(own_stack):

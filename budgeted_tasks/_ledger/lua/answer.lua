@@ -5,6 +5,7 @@ local ANSWERS = {
   learn = HISTORY.learn,
   row = function(asked) return find(asked.tag, asked.send, asked.try) end,
   live = function(asked) return call('EXISTS', PREFIX .. 'm:' .. asked.tag) == 1 end,
+  used = function(asked) return is_used_here(asked.tag) end,
   effect = function(asked)
     local effect = effect_of(asked.tag)
     return effect and {state = effect.state, key = effect.key}

@@ -11,4 +11,5 @@ end
 if not args.part then call('DEL', key) end
 call('HSET', key, args.part or '', args.done and 'done' or string.format('%d %s', now + LEASE, args.sender))
 call('PEXPIRE', key, FLAG_RETENTION)
+note_leftover(args.tag, FLAG_RETENTION)
 return reply({turn = args.done and 'done' or 'mine'})

@@ -137,6 +137,12 @@ local function is_replaced(own)
     and (own.phase == 'running' or own.phase == 'ready') and not own.attempt.dead
 end
 
+-- So that a cancel of an id that has no row finds its chain.
+local function lead_to(chain, tag, ttl)
+  call('SET', PREFIX .. 'a:' .. tag, chain, 'PX', ttl)
+  note_leftover(tag, ttl)
+end
+
 local function record_steps()
   local fresh = {}
   for _, step in ipairs(args.steps or {}) do
@@ -174,13 +180,13 @@ local function record_steps()
   end
   for group, chain in pairs(args.aliases or {}) do
     promote(group, chain)
-    call('SET', PREFIX .. 'a:' .. group, chain, 'PX', ttl_of(task))
+    lead_to(chain, group, ttl_of(task))
   end
 end
 
--- A plain task has no row once it is sent. A cancel of its id must still find its chain.
+-- A plain task has no row once it is sent.
 local function leave_to_celery()
-  if row.chain then call('SET', PREFIX .. 'a:' .. row.tag, row.chain, 'PX', ttl_of(row)) end
+  if row.chain then lead_to(row.chain, row.tag, ttl_of(row)) end
   if row.resumed then call('SET', PREFIX .. 'q:' .. row.tag, row.resumed, 'PX', ttl_of(row)) end
   if row.joins then call('DEL', PREFIX .. 'h:' .. row.tag) end
   if filed[row] then remove(row) end

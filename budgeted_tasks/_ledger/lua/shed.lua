@@ -3,7 +3,8 @@
 -- args: most (how many may be kept; none for no limit), batch, neighbours (how many partitions
 --       share this server's memory).
 -- Reply: more (ask again at once), soon (there is a limit that the next moments could reach), jobs
---        (whose records are due for a look, or whose last row here has gone).
+--        (whose records are due for a look, or whose last row here has gone), spare (how many
+--        leftovers there are too many).
 local ROW_BYTES, ALL, CURSOR = 1024, PREFIX .. 'i:all', PREFIX .. 'shed'
 local cursor = get(CURSOR)
 call('DEL', CURSOR)
@@ -16,7 +17,8 @@ local most = math.min(args.most or NEVER, limit / 4 / ROW_BYTES / args.neighbour
 local queued, running = PREFIX .. 'i:state:queued', PREFIX .. 'i:state:running'
 local finished = call('ZCARD', ALL) - call('ZCARD', queued) - call('ZCARD', running)
 -- A server that evicts is always nearly full. Any other is about to refuse writes.
-local excess = math.max(finished - most, evicts and 0 or math.min(finished, (used - 0.8 * limit) / ROW_BYTES))
+local overfull = evicts and 0 or (used - 0.8 * limit) / ROW_BYTES
+local excess = math.max(finished - most, math.min(finished, overfull))
 
 -- Until its worker has been heard from again, that may die with the message unacknowledged. Only
 -- the row would then keep the task from running twice. An attempt's id starts with its worker's.
@@ -88,6 +90,7 @@ for i = 1, page and #page or 0, 2 do
       break
     elseif not may_come_back(row) then
       by_name(row, filed[row])
+      for_resume(row, filed[row])
       filed[row].scopes, filed[row].job = nil, nil  -- Its group and its block go on counting it.
       remove(row)
       if row.outcome.source or row.try == 0 then  -- Other endings before it must not end it again.
@@ -101,5 +104,9 @@ for i = 1, page and #page or 0, 2 do
   if excess < 1 then break end
 end
 if not page or #page == 2 * args.batch then call('SET', CURSOR, cjson.encode(cursor), 'PX', DAY) end
+call('ZREMRANGEBYSCORE', LEFTOVERS, '-inf', now)
+local leftovers = call('ZCARD', LEFTOVERS)
+local spare = math.floor(math.max(leftovers - most, math.min(leftovers, overfull)))
 return reply({more = more and excess >= 1 or more_jobs, jobs = unless_empty(jobs),
-              soon = limit < NEVER or finished > most / 2})
+              spare = spare >= math.max(least, 1) and spare or nil,
+              soon = limit < NEVER or math.max(finished, leftovers) > most / 2})

@@ -59,6 +59,14 @@ local function shed(key)
   end
 end
 
+-- A job, a group, a block and a plain step have small keys that outlast their rows. This index has
+-- their tags by when they expire, so that the oldest can be shed sooner.
+local LEFTOVERS = PREFIX .. 'leftovers'
+
+local function note_leftover(tag, ttl)
+  if call('ZADD', LEFTOVERS, now + ttl, tag) == 1 then outlast(LEFTOVERS, ttl) end
+end
+
 -- The functions below file a row when they are given a `ttl`, and otherwise take it out.
 local function index(row, name, ttl)
   local key = PREFIX .. 'i:' .. name
@@ -113,7 +121,9 @@ local function by_state(row, place, ttl)
     local key = PREFIX .. 'c:' .. tag
     if (kind == 'b' or kind == 'g') then notify(tag) end
     if ttl and (kind == 'b' or kind == 'g') then
-      call('HINCRBY', key, place.state, 1)
+      if call('HINCRBY', key, place.state, 1) == 1 and row.outcome and tag ~= place.job then
+        note_leftover(tag, ttl)
+      end
       outlast(key, ttl)
     elseif kind == 'b' or kind == 'g' then
       -- A group that was sent again counts from then.
