@@ -186,8 +186,8 @@ class Watch:
         queue.backlog.insist(partial(self._died, self.lease, death, DYING if dying else 0))
 
     def _died(self, lease: Lease, death: Death, delay: float) -> None:
-        if self.report:
-            lease.check(self.report)
+        if self.report or (self.started and not self.returned):
+            lease.check(self.report)  # It also gives the attempt a row, if Redis has lost that.
         if self.started:  # Otherwise the broker still has the message.
             lease.leave_arguments()
         lease.ledger.died(lease.ticket, death, delay=delay, most=MAX_DEATHS)

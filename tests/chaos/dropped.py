@@ -93,6 +93,7 @@ class Dropped:
         return (
             any(workflow_of(cancel["scope"]) == workflow for cancel in cancels)
             or any(move["do"] == "cancel" or move.get("budget") for move in moves)
+            or any(part["act"] == "crash" for move in moves for part in move.get("parts", ()))
             or losses.story_lost_a_poll(evidence, moves)
             or evidence.workflows.get(workflow, {}).get("deadline")
             or any(evidence.died(attempt) for task in tasks for attempt in task.attempts)
