@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
 from .._ledger import census
+from .._ledger.job_status import status_of_scope
 from .._ledger.records import Send
 from .._scopes.lineage import tag_of
 from . import calls, jobs
@@ -41,8 +42,9 @@ def cancel_all(
     cancel = partial(calls.cancel, queue, reason=reason, force=force)
     count = 0
     # Jobs come first. Each is one flag, which also holds for what an open block has yet to send.
-    for job in jobs.find(queue, name, None, labels, is_ours):
-        if not job.final:
+    for record, counts in jobs.matching(queue.ledger, name, labels):
+        job = status_of_scope(record.id, counts)
+        if job and is_ours(record.route) and not job.final:
             cancel([tag_of(job.id)])
             if job.state != "stopping":
                 count += sum((job.tasks or {}).get(state, 0) for state in ("queued", "running"))

@@ -1,14 +1,12 @@
-"""Finds jobs, and deletes what is kept of those, and of groups, that are no longer needed."""
+"""Finds jobs, and deletes the records of those that are no longer needed."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 
 from .._ledger import jobs
 from .._ledger.connection import LedgerUnavailable
-from .._ledger.counting import Counts
-from .._ledger.exchanges import Shed
+from .._ledger.counting import Counts, JobRecord
 from .._ledger.job_status import ended_at, status_of_scope
 from .._ledger.ledger import BATCH, Ledger, batches
 from .._ledger.status import LIVE, Status
@@ -57,31 +55,24 @@ def find(
     labels: Mapping[str, str],
     by_route: Callable[[str | None], bool] = lambda _route: True,
 ) -> Iterator[Status]:
+    for job, counts in matching(queue.ledger, name, labels):
+        shown = status(queue, job.id, counts)
+        if shown and state in (None, shown.state) and by_route(job.route):
+            yield shown
+
+
+def matching(
+    ledger: Ledger, name: str | None, labels: Mapping[str, str]
+) -> Iterator[tuple[JobRecord, Counts]]:
     indexes = [f"jobs:label:{key}={value}" for key, value in labels.items()]
     indexes.append("jobs" if name is None else f"jobs:name:{name}")
-    tags = jobs.newest(queue.ledger, indexes[0])
+    tags = jobs.newest(ledger, indexes[0])
     while batch := list(islice(tags, BATCH)):
-        found = _read(queue.ledger, batch)
+        found = _read(ledger, batch)
         for counts in filter(None, map(found.get, batch)):
             job = counts.job
-            if not (job and name in (None, job.name) and labels.items() <= job.labels.items()):
-                continue
-            shown = by_route(job.route) and status(queue, job.id, counts)
-            if shown and state in (None, shown.state):
-                yield shown
-
-
-def shed(ledger: Ledger, partition: int, most: int | None) -> Shed:
-    """Delete some old rows, and then what is of no use without them."""
-    shed = ledger.shed(partition, most)
-    tidy(ledger, shed.jobs)
-    if not shed.spare:
-        return shed
-    # From a random place among the oldest, since those that are still in use stay where they are.
-    skip = random.randrange(0, shed.spare, BATCH)
-    over = jobs.leftovers(ledger, partition, skip, shed.spare - skip)
-    jobs.tidy(ledger, over, {})
-    return shed._replace(more=shed.more or bool(over))
+            if job and name in (None, job.name) and labels.items() <= job.labels.items():
+                yield job, counts
 
 
 def tidy(ledger: Ledger, tags: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from .._ledger.connection import LedgerUnavailable
 from .._ledger.records import Send
 from .._scopes import clock
-from . import forks, jobs
+from . import forks, shedding
 from .hook_threads import HookThreads
 from .presence import Presence
 from .queue import Settlement
@@ -105,7 +105,7 @@ class Reaper:
             if clock.now() >= self._shed_at.get(partition, -math.inf):
                 # First, since shedding may need a node that is down, and reaping must go on.
                 self._shed_at[partition] = clock.now() + ledger.lease
-                crowded, soon, *_ = jobs.shed(ledger, partition, self._most_finished)
+                crowded, soon, *_ = shedding.shed(ledger, partition, self._most_finished)
                 if crowded or soon:
                     del self._shed_at[partition]
             return (len(self._hooks) < _BEHIND and self._round(partition, True)) or crowded

@@ -95,11 +95,13 @@ class Reaped(NamedTuple):
 class Shed(NamedTuple):
     #: Whether to ask again at once; or else within moments, since a limit may be near.
     more: bool
-    soon: bool
+    soon: bool = False
     #: The tags of the jobs whose records may no longer be needed.
     jobs: Sequence[str] = ()
-    #: How many too many there are of the small keys that outlast their rows.
-    spare: int = 0
+    #: There are too many rows that have no status.
+    unlisted: bool = False
+    #: There are too many of the small keys that outlast their rows, and these are the oldest.
+    leftovers: Sequence[str] = ()
 
 
 class Cancelled(NamedTuple):

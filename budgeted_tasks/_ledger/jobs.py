@@ -28,10 +28,13 @@ def newest(ledger: Ledger, index: str) -> Iterator[str]:
     return (tag for _, tag in heapq.merge(*map(entries, ledger.partitions.all), reverse=True))
 
 
-def leftovers(ledger: Ledger, partition: int, skip: int, most: int) -> list[str]:
-    """The tags of some jobs, groups, blocks and plain steps whose workflows have no row left."""
-    args = {"skip": skip, "batch": min(most, BATCH)}
-    return list(ledger.partitions.run(partition, "leftovers", args).get("over", ()))
+def drop_unused(ledger: Ledger, partition: int, leftovers: Sequence[str]) -> None:
+    """Delete those of a partition's leftovers whose workflows have no row left anywhere."""
+    partitions = ledger.partitions
+    if over := partitions.run(partition, "leftovers", {"names": leftovers}).get("over"):
+        others = [at for at in partitions.all if at != partition]
+        partitions.each(lambda at: partitions.run(at, "tidy_jobs", {"over": over}), others)
+        partitions.run(partition, "tidy_jobs", {"over": over})  # Last, as only it leads to them.
 
 
 def tidy(ledger: Ledger, forget: Sequence[str], keep: Mapping[str, int]) -> None:

@@ -156,8 +156,11 @@ class Ledger:
         milliseconds = None if delay is None else ms(delay)
         self._about("guard", message, **chord, send=send, delay=milliseconds, reason=reason)
 
-    def once(self, tag: str, part: str | None, sender: str, *, done: bool = False) -> str:
-        return str(self._about("once", tag=tag, part=part, sender=sender, done=done)["turn"])
+    def once(
+        self, tag: str, part: str | None, sender: str, chain: str, *, done: bool = False
+    ) -> str:
+        reply = self._about("once", tag=tag, part=part, sender=sender, chain=chain, done=done)
+        return str(reply["turn"])
 
     # Running
 
@@ -293,12 +296,13 @@ class Ledger:
         held_up = {(send, chain) for send, chain in reply.get("held_up", ())}
         return Reaped(taken, reply.get("dead"), reply["more"], reply["workers"], released, held_up)
 
-    def shed(self, partition: int, most: int | None) -> Shed:
+    def shed(self, partition: int, most: int | None, *, unlisted: bool = False) -> Shed:
         """`most` is for the whole ledger."""
         neighbours = self.connection.neighbours_of(partition)
         share = None if most is None else most / len(self.partitions.all)
-        reply = self._run(partition, "shed", most=share, batch=BATCH, neighbours=neighbours)
-        return Shed(reply["more"], reply["soon"], reply.get("jobs", ()), reply.get("spare", 0))
+        args = present(most=share, batch=BATCH, neighbours=neighbours, unlisted=unlisted)
+        reply = self._run(partition, "shed", **args)
+        return Shed(**{name: reply[name] for name in Shed._fields if name in reply})
 
     def bury(self, send: Send, ending: Ending) -> Send | None:
         named = {"tag": send.tag, "send": send.send, "attempt": send.attempt.id}

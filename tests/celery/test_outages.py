@@ -374,6 +374,19 @@ def test_a_job_ends_if_its_plain_steps_ran_in_an_outage_on_a_worker_that_then_di
     assert recovered(block).state == state
 
 
+@pytest.mark.slow
+def test_a_plain_step_runs_though_its_job_has_seen_another_sends_failure_under_its_id(new_stack):
+    stack, id = new_stack(), uuid()
+    stack.worker()
+    with bt.budget() as block:
+        first = (plain.si("block") | plain.si().set(task_id=id)).delay().parent
+    stack.saw(first, "holding")
+    stack.app.backend.store_result(id, ValueError(), "FAILURE")
+    bt.status(block.id)
+    stack.open(first)
+    stack.saw(id, "started")
+
+
 def test_an_earlier_result_under_a_plain_steps_id_does_not_end_its_job(new_stack):
     stack, id = new_stack(), uuid()
     stack.app.backend.store_result(id, "done", "SUCCESS")
@@ -385,7 +398,7 @@ def test_an_earlier_result_under_a_plain_steps_id_does_not_end_its_job(new_stack
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("length", "kept"), [(10, 10), (20_000, 1000)])
+@pytest.mark.parametrize(("length", "kept"), [(10, 10), (2000, 200)])
 def test_a_failure_that_its_worker_cannot_store_reaches_callers_as_that_error(
     new_stack, length, kept
 ):

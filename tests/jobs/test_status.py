@@ -10,7 +10,7 @@ from celery import chord, group
 
 import budgeted_tasks as bt
 from budgeted_tasks._celery.send import on_commit
-from budgeted_tasks._engine import jobs
+from budgeted_tasks._engine import shedding
 from budgeted_tasks._scopes import blocks
 from budgeted_tasks._scopes.lineage import tag_of
 from tests.celery.tasks import collect, job, mail, plain
@@ -181,7 +181,7 @@ def test_a_job_is_shed_with_its_last_task_and_a_live_one_is_not(new_stack):
 
     def shed():
         for partition in ledger.partitions.all:
-            jobs.shed(ledger, partition, 0)
+            shedding.shed(ledger, partition, 0)
         return not keys_of(stack, done) and not list(bt.find(state="completed"))
 
     wait_until(shed)

@@ -7,7 +7,7 @@ from celery import chord, group, uuid
 
 import budgeted_tasks as bt
 from budgeted_tasks._celery.settings import Settings
-from budgeted_tasks._engine import jobs
+from budgeted_tasks._engine import shedding
 from budgeted_tasks._engine.queue import Witness
 from budgeted_tasks._scopes.lineage import tag_of
 from tests.celery.tasks import hooked, job, plain
@@ -128,42 +128,67 @@ def test_steps_that_ended_behind_a_plain_task_are_shed_only_once_that_has_ended(
     assert all(stack.events(id).count("on_outcome") <= 1 for id in steps)
 
 
+def shed_all(stack):
+    """Returns the keys that are left of tasks, groups and jobs."""
+    ledger = stack.app.budgeted_tasks.ledger
+    for partition in ledger.partitions.all:
+        shedding.shed(ledger, partition, 0)
+    return [
+        key for kind in ("[acdhkops]", "i:[ip]*", "i:stopped") for key in stack.keys(f"{kind}:*")
+    ]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["redis", "cluster"])
-def test_nothing_is_left_of_a_workflow_that_was_shed_and_a_live_one_keeps_all(new_stack, kind):
-    stack = new_stack(kind=kind, budget_lease=1)
+def test_nothing_is_left_of_the_workflows_that_were_shed(new_stack, kind):
+    stack, reused = new_stack(kind=kind, budget_lease=1), uuid()
     stack.worker()
-    ledger, idle = stack.app.budgeted_tasks.ledger, {"queue": stack.idle_queue}
-
-    def shed():
-        for partition in ledger.partitions.all:
-            jobs.shed(ledger, partition, 0)
-        return {key for kind in "acdhopsx" for key in stack.keys(f"{kind}:*")} | {
-            key for index in ("in", "stopped", "plain") for key in stack.keys(f"i:{index}:*")
-        }
-
     with bt.budget(name="only plain steps"):
         results = [(plain.si() | plain.si()).delay()]
     results += [
         (job.si() | plain.si() | job.si()).delay(),
         group(job.si(), job.si()).delay(),
         (job.si() | chord([job.si(), plain.si()], job.si())).delay(),
-        (job.si("fail") | job.si()).delay(),
+        (job.si("fail") | plain.si() | job.si() | plain.si()).delay(),
     ]
     for result in results:
         result.get(timeout=60, propagate=False)
-    wait_until(lambda: not shed(), 90)
+    for _ in range(2):
+        stack.settled(job.apply_async(task_id=reused))
+    member = plain.si("hold_then", "fail").set(task_id=uuid())
+    stack.settled(chord([member, plain.si()], job.si()).apply_async(budget=1))
+    stack.open(member.id)
+    wait_until(lambda: not shed_all(stack), 90)
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["redis", "cluster"])
+def test_a_live_workflow_loses_nothing_that_it_needs(new_stack, kind):
+    stack = new_stack(kind=kind, budget_lease=1)
+    stack.worker()
+    idle = {"queue": stack.idle_queue}
     members = group(job.si(), job.si().set(**idle)).delay()
-    last = (plain.si().set(**idle) | job.si()).delay()
+    after_a_plain_task = (plain.si().set(**idle) | job.si()).delay()
+    after_a_group = chord([job.si() for _ in range(4)], job.si().set(**idle)).delay()
+    once = plain.si().set(task_id=uuid())
+    (plain.si() | chord([once, job.si().set(**idle)], job.si())).delay()
+    with bt.budget(600, name="extended") as extended:
+        plain.apply_async(**idle)
+        bt.extend(extended.id, 600)
     with bt.budget(name="open") as block:
-        for result in (members[0], job.delay()):
-            stack.settled(result)
-        wait_until(lambda: shed() and bt.status(members[0].id) is None, 90)
-        assert bt.status(block.id).tasks == {"completed": 1}
+        stack.settled(job.delay())
+        stack.saw(once.id, "cleanup")
+        # This one's keys are the last that could go, so all the others have been looked at.
+        (job.si() | chord([job.si(), plain.si()], job.si())).delay().get(timeout=60)
+        assert len(stack.keys("d:*")) == 2
+        wait_until(lambda: shed_all(stack) and len(stack.keys("d:*")) < 2, 90)
+        assert bt.status(block.id).tasks == {"completed": 4}
+    assert len(stack.keys("d:*")) == 1
+    assert stack.keys(f"x:{tag_of(extended.id)}")
     assert bt.status(members.id).tasks == {"completed": 1, "queued": 1}
-    bt.cancel(last.parent.id)
-    assert stack.reaches(last).state == "cancelled"
+    for last in (after_a_plain_task, after_a_group):
+        bt.cancel(last.parent.id)
+        assert stack.reaches(last).state == "cancelled"
 
 
 def test_a_redis_that_others_have_filled_can_be_read_and_is_relieved(own_stack):

@@ -17,7 +17,7 @@ from ..._engine.lease import Lease
 from ..._ledger.connection import LedgerUnavailable
 from ..._ledger.exchanges import Settled
 from ..._ledger.ledger import batches
-from ..._ledger.records import Ending, Send, Terms, Ticket, is_named
+from ..._ledger.records import Ending, Fields, Send, Terms, Ticket, is_named
 from ..._ledger.reopening import Reopening
 from ..._scopes.blocks import detached
 from ..._scopes.lineage import NOTHING, tag_of
@@ -146,7 +146,7 @@ def _plain_ended(
         ending = Ending(state, error=type(error).__name__ if error else None)
         binding.soon(partial(binding.ledger.plain_ended, tag_of(message["id"]), sent.send, ending))
     if state != "completed" and messages.has_waiters(message):
-        ending = _failure(binding, error) if state == "failed" else Ending(state)
+        ending = _failure(binding, error) if unmarked else Ending(state)
         settlement = _settlement(binding, message, ending._replace(traced=bool(error)), error)
         settlement.unmarked = unmarked
         binding.backlog.insist(partial(_tell_steps, binding, settlement))
@@ -170,7 +170,10 @@ def _chord_failed(
     waiting = {step.id for step in canvas.steps_in(callback, NOTHING)}
     fail = failed_chains.screened(settlement.send.send, waiting)(fail)
     try:
-        if _has_ended_by_itself(binding, callback, settlement.send.send):
+        if row := _ended_by_itself(binding, callback, settlement.send.send):
+            # The ledger keeps that row until it hears that nothing will send the body.
+            step: Fields = {"tag": row.tag, "id": row.id, "name": row.name}
+            binding.ledger.inherit(settlement.send, row.ending, [step], known_only=True, holds=True)
             return None
         settlement.release()
     except LedgerUnavailable as error:
@@ -197,14 +200,15 @@ def _stored_ending(binding: Binding, body: Any) -> Ending | None:
     return stored.ending(binding.app, end.signature["task"], end.id)
 
 
-def _has_ended_by_itself(binding: Binding, body: Any, token: str) -> bool:
-    """At a cancel or its deadline. That ending is then for all the steps after it too."""
+def _ended_by_itself(binding: Binding, body: Any, token: str) -> Send | None:
+    """The body's row, if a cancel or its deadline has ended it, and so all the steps after it."""
     rest = canvas.rest_of({"chord": body})
     row = calls.read(binding.queue, rest["id"]) if rest else None
     if not isinstance(row, Send) or row.outcome is None or token not in ("", row.send):
-        return False
+        return None
     # With no token, a row that is done may be of an earlier send.
-    return row.is_unsent and not row.outcome.source and bool(token or row.phase == "settling")
+    is_own = row.is_unsent and not row.outcome.source and (token or row.phase == "settling")
+    return row if is_own else None
 
 
 def on_unknown_task(binding: Binding, message: Any) -> None:

@@ -21,8 +21,8 @@ from ..send import messages
 
 logger = logging.getLogger("budgeted_tasks")
 
-#: Of a longer error, a row carries only the start of its text.
-_LONGEST_ERROR = 16_000
+#: Each step that takes a failure has a copy. So of a longer error, only the start is kept.
+_LONGEST_ERROR, _START = 1000, 200
 
 
 def backend_of(app: Celery, name: str) -> Any:
@@ -84,7 +84,7 @@ def unstored(app: Celery, error: BaseException) -> Ending:
     except (TypeError, ValueError):
         raised = None
     if raised is None or len(raised) > _LONGEST_ERROR:
-        raised = json.dumps({**prepared, "exc_message": [str(error)[:1000]]})
+        raised = json.dumps({**prepared, "exc_message": [str(error)[:_START]]})
     return Ending("failed", error=type(error).__name__, raised=raised)
 
 

@@ -28,6 +28,8 @@ class Once:
         self._binding, self._sender = binding, sender
         #: By group, the tag under which the ledger notes its parts.
         self._tags: dict[str | None, str] = {}
+        #: The tag of the chain that the step before them is in.
+        self._chain = ""
 
     def do(self, group: str | None, part: str, action: Callable[[], Any]) -> Any:
         """Do a part of sending a chord, unless another run of the step before it has."""
@@ -37,7 +39,7 @@ class Once:
         self._tags[group], ledger = tag, self._binding.ledger
         with suppress(LedgerUnavailable):  # Better twice than never.
             while ledger.connection.answers():
-                turn = ledger.once(tag, part, self._sender)
+                turn = ledger.once(tag, part, self._sender, self._chain)
                 if turn == "done":
                     logger.info(
                         "Group %a is being sent again, and its part %a is left out", group, part
@@ -48,14 +50,14 @@ class Once:
                 logs.waiting("A chord waits for its other sender", f"Its group is {group}")
                 time.sleep(_PAUSE)
         result = action()
-        self._binding.soon(partial(ledger.once, tag, part, self._sender, done=True))
+        self._binding.soon(partial(ledger.once, tag, part, self._sender, self._chain, done=True))
         return result
 
     def finish(self, group: str | None) -> None:
         """All parts are done, so one note can stand for them."""
         if tag := self._tags.pop(group, None):
             once = self._binding.ledger.once
-            self._binding.soon(partial(once, tag, None, self._sender, done=True))
+            self._binding.soon(partial(once, tag, None, self._sender, self._chain, done=True))
 
     def _tag_for(self, group: str | None) -> str | None:
         """A new send of the workflow, a resume, or another task that links to the chord may use
@@ -64,6 +66,7 @@ class Once:
             return None
         request = messages.request_here()
         sent = messages.lenient_header_of(vars(request))
+        self._chain = messages.lineage_of(vars(request)).levels[-1][-1].tag
         linker = request.id if inheritance.is_linked(request, group) else ""
         name = f"{sent.send} {sent.lineage.since} {linker} {group}"
         return tag_of(name) if is_named(sent.send) else None

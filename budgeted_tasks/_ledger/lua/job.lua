@@ -7,7 +7,7 @@ if not job.closed then
   job.lease, job.closed = args.open and now + 2 * LEASE or nil, not args.open and now or nil
 end
 save_job(job, now + RETENTION)
-note_leftover(job.tag, RETENTION)
+note_leftover(job.tag)
 if not args.open then notify(job.tag) end
 local deadline = moved_deadline(job)
 return reply({deadline = deadline, total = deadline and (extensions[job.tag] or {}).total})

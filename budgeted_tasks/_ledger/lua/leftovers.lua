@@ -1,15 +1,11 @@
--- Find some of the oldest jobs, groups, blocks and plain steps whose workflow has no row left.
--- args: skip (how many of the oldest to pass over), batch.
--- Reply: over (their tags, for tidy_jobs.lua).
-local function is_used(tag)
-  if PARTITION then return ask('used', tag) end
-  return is_used_here(tag)
-end
-
+-- Say which entries of `LEFTOVERS` nothing uses any more.
+-- args: names (as shed.lua gave them).
+-- Reply: over (those for tidy_jobs.lua).
 local over = {}
-for _, tag in ipairs(call('ZRANGE', LEFTOVERS, args.skip, args.skip + args.batch - 1)) do
-  local chain = call('GET', PREFIX .. 'a:' .. tag)
-  local own, around = is_used(tag), chain and is_used(chain)  -- Both are asked in one round.
-  if not (own or around) then over[#over + 1] = tag end
+for _, name in ipairs(args.names) do
+  local tags, used = {string.sub(name, 1, 12), #name > 12 and string.sub(name, 13) or nil}, false
+  for _, tag in ipairs(tags) do used = used or is_used_here(tag) end
+  for _, tag in ipairs(PARTITION and not used and tags or {}) do used = ask('used', tag) or used end
+  if not used then over[#over + 1] = name end
 end
 return reply({over = unless_empty(over), asks = asks})

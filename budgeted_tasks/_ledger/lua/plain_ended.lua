@@ -1,5 +1,6 @@
 -- A plain task that may have a row has ended, and Celery has settled it.
--- args: tag, send, outcome, found (in the result backend, so it may be an earlier step's ending).
+-- args: tag, send, outcome, found (in the result backend, so it may be an earlier step's ending,
+--       which the job must show; or even another send's, so the step must stay free to run).
 local row = find(args.tag, args.send)
 local is_live = row and row.kind == 'plain' and not row.outcome
 if is_live and row.attempts and row.phase ~= 'orphaned' then  -- It had replaced a budgeted task.
@@ -9,11 +10,9 @@ if is_live and row.attempts and row.phase ~= 'orphaned' then  -- It had replaced
   retire(row)
 elseif is_live and not (row.attempts or row.resumed) and row.try == 0 then
   -- It was sent in an outage, and its row would keep its job live.
-  if args.found and args.outcome.state ~= 'completed' then
-    conclude(row, args.outcome)
-    retire(row)
-  else
-    remove(row)
+  remove(row)
+  if args.found and row.job and args.outcome.state ~= 'completed' then
+    as_plain_step(row, {plain_in = row.job, state = args.outcome.state}, RETENTION)
   end
 end
 return reply({})

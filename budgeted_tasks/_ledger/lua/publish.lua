@@ -140,7 +140,7 @@ end
 -- So that a cancel of an id that has no row finds its chain.
 local function lead_to(chain, tag, ttl)
   call('SET', PREFIX .. 'a:' .. tag, chain, 'PX', ttl)
-  note_leftover(tag, ttl)
+  note_leftover(tag, chain)
 end
 
 local function record_steps()

@@ -1,11 +1,12 @@
 -- Delete a batch of the oldest finished rows if there are too many, or memory is short. It starts by
 -- deleting, since a full Redis lets such a script go on.
 -- args: most (how many may be kept; none for no limit), batch, neighbours (how many partitions
---       share this server's memory).
+--       share this server's memory), unlisted (take the rows that have no status instead).
 -- Reply: more (ask again at once), soon (there is a limit that the next moments could reach), jobs
---        (whose records are due for a look, or whose last row here has gone), spare (how many
---        leftovers there are too many).
-local ROW_BYTES, ALL, CURSOR = 1024, PREFIX .. 'i:all', PREFIX .. 'shed'
+--        (whose records are due for a look, or whose last row here has gone), unlisted (there are
+--        too many of those), leftovers (likewise, and these are the oldest).
+local ROW_BYTES, INDEX = 1024, args.unlisted and UNLISTED or PREFIX .. 'i:all'
+local CURSOR = PREFIX .. (args.unlisted and 'shed:unlisted' or 'shed')
 local cursor = get(CURSOR)
 call('DEL', CURSOR)
 -- It goes back now and then, for the rows that were live when it passed.
@@ -15,10 +16,23 @@ local limit, used, evicts = memory()
 look_after_effects(evicts)
 local most = math.min(args.most or NEVER, limit / 4 / ROW_BYTES / args.neighbours)
 local queued, running = PREFIX .. 'i:state:queued', PREFIX .. 'i:state:running'
-local finished = call('ZCARD', ALL) - call('ZCARD', queued) - call('ZCARD', running)
 -- A server that evicts is always nearly full. Any other is about to refuse writes.
 local overfull = evicts and 0 or (used - 0.8 * limit) / ROW_BYTES
-local excess = math.max(finished - most, math.min(finished, overfull))
+-- A page may have to ask all the other partitions, so there it waits until it can be full.
+local least = math.max(PARTITION and math.min(args.batch, most) or 1, 1)
+
+local function too_many(count, allowed)
+  return math.max(count - allowed, math.min(count, overfull))
+end
+
+call('ZREMRANGEBYSCORE', UNLISTED, '-inf', now)
+local finished = call('ZCARD', PREFIX .. 'i:all') - call('ZCARD', queued) - call('ZCARD', running)
+local unlisted = too_many(call('ZCARD', UNLISTED), most / 4)
+local excess = args.unlisted and unlisted or too_many(finished, most)
+
+local function row_of(name)
+  return find(string.sub(name, 1, 12), string.sub(name, 13))
+end
 
 -- Until its worker has been heard from again, that may die with the message unacknowledged. Only
 -- the row would then keep the task from running twice. An attempt's id starts with its worker's.
@@ -65,12 +79,10 @@ local function is_needed(row)
     or awaits_a_plain_task(row)
 end
 
--- A page may have to ask all the other partitions, so there it waits until it can be full.
-local least = PARTITION and math.min(args.batch, most) or 1
-local page = excess >= math.max(least, 1) and call('ZRANGEBYSCORE', ALL, cursor.after, '+inf', 'WITHSCORES', 'LIMIT', 0, args.batch)
+local page = excess >= least and call('ZRANGEBYSCORE', INDEX, cursor.after, '+inf', 'WITHSCORES', 'LIMIT', 0, args.batch)
 local more = page and #page == 2 * args.batch
 for i = 1, PARTITION and page and #page or 0, 2 do
-  local row = load(page[i])
+  local row = row_of(page[i])
   if row then is_needed(row) end
 end
 if asks then
@@ -80,9 +92,9 @@ end
 local jobs = call('ZRANGEBYSCORE', JOBS, '-inf', now, 'LIMIT', 0, args.batch)
 local more_jobs = #jobs == args.batch
 for i = 1, page and #page or 0, 2 do
-  local row = not call('ZSCORE', queued, page[i]) and load(page[i])
+  local row = not call('ZSCORE', queued, page[i]) and row_of(page[i])
   if row == nil then
-    call('ZREM', ALL, page[i])
+    call('ZREM', INDEX, page[i])
     excess = excess - 1
   elseif row and not is_needed(row) then
     if may_come_back(row) and now < row.outcome.at + 1000 then  -- So are most of those after it.
@@ -91,9 +103,10 @@ for i = 1, page and #page or 0, 2 do
     elseif not may_come_back(row) then
       by_name(row, filed[row])
       for_resume(row, filed[row])
-      filed[row].scopes, filed[row].job = nil, nil  -- Its group and its block go on counting it.
+      -- Its group, its block and its job go on counting it.
+      filed[row].scopes, filed[row].job, filed[row].plain_in = nil, nil, nil
       remove(row)
-      if row.outcome.source or row.try == 0 then  -- Other endings before it must not end it again.
+      if (row.outcome.source or row.try == 0) and not row.aside then  -- No other ending must end it again.
         call('SET', PREFIX .. 'a:' .. row.tag, row.tag, 'PX', 12 * LEASE)
       end
       if row.job and call('EXISTS', PREFIX .. 'i:in:' .. row.job) == 0 then jobs[#jobs + 1] = row.job end
@@ -104,9 +117,17 @@ for i = 1, page and #page or 0, 2 do
   if excess < 1 then break end
 end
 if not page or #page == 2 * args.batch then call('SET', CURSOR, cjson.encode(cursor), 'PX', DAY) end
-call('ZREMRANGEBYSCORE', LEFTOVERS, '-inf', now)
-local leftovers = call('ZCARD', LEFTOVERS)
-local spare = math.floor(math.max(leftovers - most, math.min(leftovers, overfull)))
-return reply({more = more and excess >= 1 or more_jobs, jobs = unless_empty(jobs),
-              spare = spare >= math.max(least, 1) and spare or nil,
-              soon = limit < NEVER or math.max(finished, leftovers) > most / 2})
+more = more and excess >= 1
+if args.unlisted then return reply({more = more}) end
+
+call('ZREMRANGEBYSCORE', LEFTOVERS, '-inf', now - FLAG_RETENTION)
+local count = call('ZCARD', LEFTOVERS)
+local spare = math.floor(math.min(too_many(count, most), args.batch))
+local leftovers = spare >= least and call('ZRANGEBYSCORE', LEFTOVERS, '-inf', now, 'LIMIT', 0, spare) or {}
+if #leftovers < least then leftovers = {} end
+-- Those that prove to be in use stay. All workers together look at 500 of them a second at most.
+local again = now + math.max(LEASE, 2 * count * (PARTITIONS or 1))
+for _, name in ipairs(leftovers) do call('ZADD', LEFTOVERS, again, name) end
+return reply({more = more or more_jobs or #leftovers == args.batch, jobs = unless_empty(jobs),
+              unlisted = unlisted >= least or nil, leftovers = unless_empty(leftovers),
+              soon = limit < NEVER or math.max(finished, count) > most / 2})

@@ -23,11 +23,11 @@ local function save_job(job, due)
   end
 end
 
--- Whether this partition still needs what any has under that tag: see `LEFTOVERS`. A cancel needs it
--- to tell a group that is sent again from the one that it was meant for.
+-- Whether this partition still needs what any has under that tag: see `LEFTOVERS`. A cancel or an
+-- extension may be meant for tasks that a plain one has yet to send.
 local function is_used_here(tag)
   local keys = {}
-  for i, kind in ipairs({'s:', 'm:', 'f:', 'i:in:', 'i:plain:'}) do keys[i] = PREFIX .. kind .. tag end
+  for i, kind in ipairs({'s:', 'm:', 'f:', 'x:', 'i:in:', 'i:plain:'}) do keys[i] = PREFIX .. kind .. tag end
   if call('EXISTS', unpack(keys)) > 0 then return true end
   local job = is_here(tag) and get(PREFIX .. 'o:' .. tag)
   return job and (job.lease or 0) > now or false

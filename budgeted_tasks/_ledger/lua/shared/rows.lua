@@ -40,7 +40,9 @@ local function place_of(row)
     due = due - BULK
   end
   local is_plain = row.kind == 'plain' and not row.attempts
-  return {listed = not (row.aside or is_plain), plain_in = is_plain and not row.aside and row.job, live = live,
+  local listed = not (row.aside or is_plain)
+  return {listed = listed, unlisted = not listed and phase == 'done' or nil,
+          plain_in = is_plain and not row.aside and row.job, live = live,
           state = row.outcome and row.outcome.state
             or (phase == 'running' or phase == 'orphaned') and 'running' or 'queued',
           name = row.name, scopes = row.scopes, labels = row.labels, root = row.root, job = row.job,
@@ -59,12 +61,15 @@ local function shed(key)
   end
 end
 
--- A job, a group, a block and a plain step have small keys that outlast their rows. This index has
--- their tags by when they expire, so that the oldest can be shed sooner.
-local LEFTOVERS = PREFIX .. 'leftovers'
+-- A job, a group, a block and a plain step have small keys that outlast their rows. An entry of
+-- `LEFTOVERS` is their tag and that of the chain which they are in, and its score says from when they
+-- may be shed. `UNLISTED` has the rows that are done and have no status, by when they expire.
+local LEFTOVERS, UNLISTED = PREFIX .. 'leftovers', PREFIX .. 'unlisted'
 
-local function note_leftover(tag, ttl)
-  if call('ZADD', LEFTOVERS, now + ttl, tag) == 1 then outlast(LEFTOVERS, ttl) end
+local function note_leftover(tag, chain, leases)
+  if call('ZADD', LEFTOVERS, now + (leases or 1) * LEASE, tag .. (chain or '')) == 1 then
+    outlast(LEFTOVERS, FLAG_RETENTION)
+  end
 end
 
 -- The functions below file a row when they are given a `ttl`, and otherwise take it out.
@@ -117,12 +122,13 @@ local function by_state(row, place, ttl)
   if place.job then in_job(row, place, ttl) end
   -- Most rows end `completed`, so those are found among all the others.
   if place.state ~= 'completed' then index(row, 'state:' .. place.state, ttl) end
+  local chain  -- That of the frame before.
   for kind, tag in frames(place.scopes) do
     local key = PREFIX .. 'c:' .. tag
     if (kind == 'b' or kind == 'g') then notify(tag) end
     if ttl and (kind == 'b' or kind == 'g') then
       if call('HINCRBY', key, place.state, 1) == 1 and row.outcome and tag ~= place.job then
-        note_leftover(tag, ttl)
+        note_leftover(tag, chain)
       end
       outlast(key, ttl)
     elseif kind == 'b' or kind == 'g' then
@@ -132,6 +138,7 @@ local function by_state(row, place, ttl)
         call('HINCRBY', key, place.state, -1)
       end
     end
+    chain = kind == 'c' and tag or nil
   end
 end
 
@@ -167,6 +174,12 @@ local function refile(row, after, ttl)
   if moved or before.stopped ~= after.stopped or (after.stopped and before.state ~= after.state) then
     for_resume(row, before)
     for_resume(row, after, ttl)
+  end
+  if after.unlisted then
+    call('ZADD', UNLISTED, now + ttl, name)
+    outlast(UNLISTED, ttl)
+  elseif before.unlisted then
+    call('ZREM', UNLISTED, name)
   end
   if before.holder ~= after.holder then
     if before.holder then call('SREM', PREFIX .. 'w:' .. before.holder, name) end
