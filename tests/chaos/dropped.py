@@ -65,6 +65,12 @@ class Dropped:
             and not (entry["id"] in evidence.tasks and evidence.tasks[entry["id"]].plain)
         }
         self._unread |= {job["workflow"] for job in evidence.entries["job"] if not job["status"]}
+        #: Celery reports the death of a pool process, but not that of a thread.
+        self._dead_threads = [
+            end
+            for end in evidence.entries["end"]
+            if end["how"] == "crash" and end["pid"] == end["group"]
+        ]
         self._shed = set(self._met_their_shed_rows())
 
     def _met_their_shed_rows(self):
@@ -93,7 +99,7 @@ class Dropped:
         return (
             any(workflow_of(cancel["scope"]) == workflow for cancel in cancels)
             or any(move["do"] == "cancel" or move.get("budget") for move in moves)
-            or any(part["act"] == "crash" for move in moves for part in move.get("parts", ()))
+            or any(workflow_of(end["id"]) == workflow for end in self._dead_threads)
             or losses.story_lost_a_poll(evidence, moves)
             or evidence.workflows.get(workflow, {}).get("deadline")
             or any(evidence.died(attempt) for task in tasks for attempt in task.attempts)

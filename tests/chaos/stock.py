@@ -77,6 +77,11 @@ def dies_failing():
     raise ValueError
 
 
+@app.task(name="stock.exits", shared=False)
+def exits():
+    raise SystemExit
+
+
 @app.task(name="stock.holds", shared=False)
 def holds(then_send=None):
     hold("holding")

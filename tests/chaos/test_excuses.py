@@ -25,11 +25,11 @@ class Site:
         self._exits.callback(process.teardown)
         return process
 
-    def start_worker(self, **env):
+    def start_worker(self, *options, **env):
         command = [sys.executable, "-m", "celery", "-A", "tests.chaos.stock", "-b", self.redis.url]
         command += ["--result-backend", f"tests.chaos.stock:Backend+{self.redis.url}", "worker"]
         command += ["-c", 2, "-l", "info", "--without-mingle", "--without-gossip"]
-        command += ["--without-heartbeat"]
+        command += ["--without-heartbeat", *options]
         env["STOCK_FOLDER"] = str(self.folder)
         return self._keep(Process("worker", command, self.folder, env))
 
@@ -85,6 +85,14 @@ def test_a_running_task_is_lost_with_its_worker(site):
     site.holding()
     worker.kill()
     assert site.is_lost()
+
+
+def test_a_task_that_ends_its_thread_is_lost(site):
+    site.start_worker("-P", "threads", "-c", 1)
+    site.send("exits")
+    site.send("echo", 1, id="later")
+    wait_until(lambda: site.state("later") == "SUCCESS", 90)
+    wait_until(site.is_lost)
 
 
 @pytest.mark.parametrize("stop", ["revoke", "expiry"])
