@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from . import losses
 from .plans import UNHOOKED
 
 
@@ -20,7 +21,7 @@ def check(checker, task):
     for calls in (*hooks.values(), *judged):
         for call in calls:
             name = call.get("name", "errback")
-            seen = call["tenant"] == workflow
+            seen = call["tenant"] == workflow or _reports_a_failed_store(checker, task, call)
             rule = "hooks see the task's context" if call["tenant"] else "hooks get the message"
             checker.require(seen, rule, task.id, name)
         # As on stock Celery, an attempt has made its own calls even if its task was then queued
@@ -29,6 +30,17 @@ def check(checker, task):
         unexplained = [call for call in calls[:-1] if not _was_given_up(checker, call, calls[-1])]
         for call in unexplained[1:] if unexplained and checker.came_back(task) else unexplained:
             checker.require(False, "hooks run once", task.id, call.get("name", "errback"))
+
+
+def _reports_a_failed_store(checker, task, call):
+    """Celery does so after `task_postrun`. A worker waits for Redis unless it is shutting down."""
+    return call.get("name") in ("on_failure", "task_failure") and any(
+        attempt.start["pid"] == call["pid"]
+        and attempt.how == "return"
+        and losses.met_an_outage(checker, attempt)
+        and checker.faults("stop", attempt.began, call["time"], attempt.start)
+        for attempt in task.attempts
+    )
 
 
 def _was_given_up(checker, call, last):

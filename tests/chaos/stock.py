@@ -53,6 +53,17 @@ class DiesOnceInItsHook(Task):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@signals.task_postrun.connect
+def mark_the_end(task_id, **_):
+    mark(f"postrun of {task_id}")
+
+
+@signals.task_failure.connect
+def mark_a_late_failure(task_id, **_):
+    if Path(os.environ["STOCK_FOLDER"], f"postrun of {task_id}").exists():
+        mark("task_failure after postrun")
+
+
 @signals.worker_ready.connect
 def stall_as_it_starts(**_):
     if "STOCK_STALLS" in os.environ:

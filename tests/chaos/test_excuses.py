@@ -140,6 +140,12 @@ def test_a_failure_that_cannot_be_stored_gives_the_next_step_that_new_error(site
     assert isinstance(site.app.backend.get_result("next"), OSError)
 
 
+def test_a_result_that_cannot_be_stored_is_reported_as_a_failure_after_task_postrun(site):
+    site.worker()
+    site.send("echo", 1, id="refused once")
+    wait_until(lambda: site.marks("task_failure after postrun"))
+
+
 def test_a_death_just_after_a_failure_gives_the_next_step_that_new_error(site):
     site.worker()
     site.send("dies_failing", then="next")
