@@ -30,8 +30,8 @@ def explain(evidence, task, stuck):
     if any(poll_was_lost(evidence, set(step["after"])) for step in task.steps):
         return UNLOCK
     for before in (evidence.tasks[id] for step in task.steps for id in step["after"]):
-        # `find` does not list a plain step that is yet to be sent.
-        waits = before.id in stuck or (before.plain and not evidence.history.messages[before.id])
+        # `find` does not list a plain step that is yet to be sent, or was sent in an outage.
+        waits = before.id in stuck or (before.plain and not before.attempts)
         if waits and explain(evidence, before, stuck) not in (None, OVERWRITTEN):
             return BEHIND
         if before.plain and any(_cut_short(evidence, attempt) for attempt in before.attempts):
