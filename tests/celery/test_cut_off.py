@@ -4,6 +4,7 @@ import pytest
 from celery import chord, uuid
 
 import budgeted_tasks as bt
+from budgeted_tasks._ledger.records import Ticket
 from tests.celery.faults import MODULES, resumable, with_fallback
 from tests.celery.reusing import answer
 from tests.celery.tasks import echo, hooked, job, late
@@ -96,3 +97,16 @@ def test_its_result_replaces_a_fallback_that_was_stored_after_it_had_returned(ne
     stack.open("mended")
     wait_until(lambda: bt.status(id).state == "completed" and stack.settled(id))
     assert answer(stack, id) == "done"
+
+
+def test_an_ending_that_the_network_delivers_after_its_workers_death_is_settled(new_stack):
+    stack = new_stack(*MODULES, budget_lease=1)
+    victim, id = stack.worker(), hooked.delay("block").id
+    stack.saw(id, "holding")
+    row = stack.row(id)
+    victim.kill()
+    stack.worker()
+    assert stack.settled(id).state == "unknown"
+    ticket = Ticket(row.tag, row.send, row.ran, row.attempt.id, row.holder)
+    stack.app.budgeted_tasks.ledger.finish(ticket, {"state": "timed_out"}, None, None, holds=True)
+    assert stack.saw(id, "on_outcome", times=2)["state"] == "timed_out"

@@ -25,6 +25,7 @@ if is_outcome and may_end_late(row, args.attempt) then
   if args.kept and not row.kept then keep_message(row) end
   ending.at, row.report = ended, args.report or row.report
   conclude(row, ending, holder)
+  if holder then renew(holder) end  -- As in `revive`.
 elseif attempt.id ~= args.attempt or attempt.dead or (row.outcome and row.outcome.source) then
   if not (row.outcome and row.outcome.source) then row.late = ending.late or ending.state end
   save(row)

@@ -111,6 +111,7 @@ local function revive(row, attempt, worker)
     if row.phase ~= 'orphaned' then row.deaths = (row.deaths or 0) > 1 and row.deaths - 1 or nil end
     its.dead = nil
     move(row, 'running', worker)
+    renew(worker)  -- Its worker may have died since it called, and only a lease would show that.
   end
 end
 
