@@ -58,14 +58,18 @@ end
 -- looks like ours, it may be our own sender, whose caller must not wait. A spare result does no harm.
 local function leave_to_its_app(row)
   local seen = tonumber(call('ZSCORE', APPS, string.sub(row.route, 1, 10))) or 0
-  if row.phase == 'settling' and not row.released and seen < now - LEASE
-      and starts_like_ours(row.route, 3) then
+  local may_release = row.phase == 'settling' and not row.released and starts_like_ours(row.route, 3)
+  if may_release and seen < now - LEASE then
     row.released = true
     released[#released + 1] = shown(row)
   end
   save(row)
   local agenda = AGENDA .. ':' .. row.route
-  call('ZREM', AGENDA, row.tag .. row.send)
+  if may_release and not row.released then  -- That worker may have been the app's last.
+    call('ZADD', AGENDA, seen + LEASE + 1, row.tag .. row.send)
+  else
+    call('ZREM', AGENDA, row.tag .. row.send)
+  end
   call('ZREMRANGEBYSCORE', agenda, '-inf', now - REVIEW_RETENTION)
   call('ZADD', agenda, now, row.tag .. row.send)
   call('SADD', ROUTES, row.route)
