@@ -136,6 +136,7 @@ def of_redis(
     policy, most = info.get("maxmemory_policy"), info.get("maxmemory")
     fix = "Set maxmemory-policy noeviction"
     if policy is None:
+        fix = "Allow INFO (+info), or check by hand that maxmemory-policy is noeviction"
         yield Finding("warning", subject, "It does not tell its eviction policy", fix)
     # The volatile policies evict keys that expire: all of the ledger's, none of the broker's.
     elif policy == "noeviction" or (policy.startswith("volatile") and not ledger):
@@ -151,6 +152,7 @@ def of_redis(
     if info.get("aof_enabled"):
         yield Finding("ok", subject, "Its persistence is an append-only file")
     elif "aof_enabled" not in info:
+        fix = "Allow INFO (+info), or check by hand that appendonly is yes"
         yield Finding("warning", subject, "It does not tell whether it has persistence", fix)
     elif save == "":
         yield Finding("danger", subject, f"It has no persistence: a restart loses {holds}", fix)

@@ -225,6 +225,7 @@ class Connection:
                     f"{', '.join(sorted(refused))}: {min(refused.values())}"
                 )
             else:
+                self.client_of(0).eval("return 1", 0)  # The probe may have been loaded already.
                 with self.client_of(0).pubsub() as pubsub:
                     pubsub.subscribe(self.channel + "all")
                     pubsub.get_message(timeout=TIMEOUT)

@@ -56,6 +56,14 @@ def test_a_user_who_lacks_a_right_is_told_which_and_given_the_rules(apart, rules
     assert named in said and fitness.acl_for("budget:") in said
 
 
+@pytest.mark.slow
+def test_a_user_who_may_run_only_the_scripts_that_are_loaded_is_refused(apart):
+    as_user(apart, "~*", "&*", "+@all")
+    apart.worker(concurrency=1)
+    as_user(apart, "-eval")
+    assert "'eval'" in refusal(apart)
+
+
 def test_a_replica_is_refused(apart):
     apart.ledger.client.replicaof("127.0.0.1", free_port())
     assert "It is a replica" in refusal(apart)
