@@ -6,6 +6,7 @@ import pytest
 
 from budgeted_tasks._ledger.journaling import Journaling
 from budgeted_tasks._ledger.ledger import BATCH
+from budgeted_tasks._ledger.records import Terms, Ticket
 from budgeted_tasks._scopes.lineage import tag_of
 
 from .fake_queue import BLOCK, Step
@@ -72,6 +73,19 @@ def test_a_task_that_is_cancelled_while_the_reply_to_its_start_is_lost_does_not_
     assert not attempt.started
     world.drain()
     assert state(world, "a") == "cancelled"
+
+
+def test_a_tasks_own_budget_does_not_run_while_the_reply_to_its_start_is_lost(world):
+    send(world, "a")
+    row, ledger = world.row("a"), world.queue.ledger
+    ticket, terms = (
+        Ticket(row["tag"], row["send"], row["try"], "attempt", "worker"),
+        Terms(budget=50),
+    )
+    first = ledger.start(ticket, terms)
+    world.wire.now += 1000
+    again = ledger.start(ticket, terms)
+    assert again.verdict == "run" and again.own >= first.own + 1000
 
 
 def test_a_message_whose_process_died_before_its_body_outlasts_a_slow_reaper(world):

@@ -32,6 +32,8 @@ end
 if args.attempt then revive(row, args.attempt, args.worker) end
 if args.attempt and is_run_by(row, args.attempt) then
   -- The reply to its start was lost. Its body has waited, and may have been stopped meanwhile.
+  -- That wait is no part of its own budget.
+  if row.attempt.budget and not args.running then row.own = now + row.attempt.budget + (row.more or 0) end
   local refused = not args.running and refusal(row)
   if refused then
     row.attempts = row.attempts > 1 and row.attempts - 1 or nil
@@ -66,7 +68,8 @@ elseif is_under_way(row) then
 end
 
 row.kind, row.eta = args.resumable and 'resumable' or nil, nil
-if args.budget and not row.own then row.own = now + args.budget + (row.more or 0) end
+local budget = not row.own and args.budget or nil
+if budget then row.own = now + budget + (row.more or 0) end
 local deadline = deadline_of(row)
 local learnt = args.learns and not args.running
   and consult_history('admit', {name = row.name, deadline = deadline < NEVER and deadline or nil}) or {}
@@ -91,7 +94,7 @@ end
 if args.resumable and not row.first then
   row.first = (row.since or row.attempts or row.amnesia) and 0 or now
 end
-row.attempt = {id = args.attempt, redelivers = args.redelivers, survives = args.survives,
+row.attempt = {id = args.attempt, redelivers = args.redelivers, survives = args.survives, budget = budget,
                note = args.note, began = args.learns and now, probe = learnt.probe, knows = row.next and true}
 row.ran, row.started, row.attempts = try, row.started or now, (row.attempts or 0) + 1
 if row.replaced then row.replaced.started = row.replaced.started or now end

@@ -6,7 +6,7 @@ if row and row.phase == 'ready' and args.attempt and has_only(row, {
     quiet = 1, route = 1}) and answers_for(row.route) then
   local ttl, held = (args.budget or 0) + FLAG_RETENTION, PREFIX .. 'w:' .. args.worker
   row.phase, row.holder, row.worker = 'running', args.worker, args.host
-  row.attempt = {id = args.attempt, redelivers = args.redelivers, note = args.note}
+  row.attempt = {id = args.attempt, redelivers = args.redelivers, note = args.note, budget = args.budget}
   row.ran, row.started, row.attempts, row.own = row.try, now, 1, args.budget and now + args.budget
   call('SET', key, cjson.encode(row), 'PX', ttl)
   call('ZREM', PREFIX .. 'i:state:queued', row.tag)
