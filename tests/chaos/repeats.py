@@ -77,7 +77,7 @@ class Story:
             ran = move["shape"] != "chord" and any(map(self.attempts_at, move["parts"]))
             self.require(not ran, "a refused send runs nothing", name)
             return
-        unsettled = "not settled yet" in why or "LedgerUnavailable" in why
+        unsettled = re.search("not settled yet|is stopping|LedgerUnavailable", why)
         faults = ("freeze", "kill worker", "stop", *OUTAGES)
         stalled = self.checker.faults(faults, move["began"] - self.checker.lease, move["time"])
         fair = any(state in (*LIVE, "completed") for state in met.values())
