@@ -45,6 +45,8 @@ class Header(NamedTuple):
     skipped: Lineage | None = None
     #: The token of the caller's send that the task is part of. Every step of a workflow has it.
     send: str = ""
+    #: Its sender could not reach the ledger.
+    unrecorded: bool = False
 
     @property
     def row(self) -> str:
@@ -72,6 +74,7 @@ def encode(header: Header) -> dict[str, Any]:
         ("own", header.own != math.inf and header.own),
         ("call", header.call),
         ("again", header.again),
+        ("unrecorded", header.unrecorded),
         ("arguments", header.arguments),
         ("skipped", header.skipped and encode(Header(header.skipped))),
     ):
@@ -195,7 +198,8 @@ def decode(raw: object) -> Header:
         skipped = decode({**skipped, "skipped": None}).lineage if skipped else None
         if not _TOKEN.fullmatch(send := raw.get("send", "")):
             raise ValueError(f"{reprlib.repr(send)} is no token of a send")
-        return Header(lineage, gen or None, own, call, again, arguments, skipped, send)
+        unrecorded = raw.get("unrecorded") is True
+        return Header(lineage, gen or None, own, call, again, arguments, skipped, send, unrecorded)
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f'The header "budget" is malformed: {error}') from None
 

@@ -18,6 +18,7 @@ class Manner(NamedTuple):
     worker: str | None = None
     replaces: bool = False
     again: bool = False
+    unrecorded: bool = False
     bare: bool = False
     detached: bool = False
     group: str | None = None

@@ -483,3 +483,24 @@ def test_a_cancel_ends_a_chord_whose_plain_member_was_sent_in_an_outage_and_lost
     bt.cancel(result.id)
     with pytest.raises(bt.Cancelled):
         result.get(timeout=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("emptied", "state"), [(False, "completed"), (True, "needs_review")])
+def test_a_resumable_task_that_was_sent_in_an_outage_outlives_a_worker_that_only_held_it(
+    apart, emptied, state
+):
+    stack = apart(*MODULES, kind="redis")
+    worker = stack.worker()
+    stack.ledger.kill()
+    result = resumable.delay()
+    worker.assert_log_exists(f"{result.id}] waits to start")
+    worker.kill()
+    stack.ledger.restart()
+    if emptied:  # Then nothing shows that it has not run.
+        stack.ledger.client.flushall()
+        with stack.app.connection_for_write() as connection:
+            for tag in stack.redis.client.hkeys("unacked"):
+                connection.default_channel.qos.restore_by_tag(tag)
+    stack.worker()
+    assert stack.reaches(result, timeout=60).state == state

@@ -226,6 +226,8 @@ class Publication:
         if self._how in ("call", "step") and self._is_plain:
             binding.backlog.later(self._record_sent_plain_task)
         self._note()
+        self.sent = self.sent._replace(unrecorded=True)
+        message[header.NAME] = header.encode(self.sent)
         self.doubtful = not plain and not self._detached
         logger.warning(
             "%s[%s] gets its record when it starts. %s",

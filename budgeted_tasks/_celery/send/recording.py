@@ -168,13 +168,14 @@ class Delivery:
     def record(self, *, running: bool) -> None:
         binding, message, sent = self._binding, self._message, self._sent
         bare = NAME not in message
-        repeated = message.get("retries") or self.is_redelivered
-        again = running or sent.again or bool(sent.gen and not bare and repeated)
+        has_run = running or sent.again or bool(sent.gen and not bare and message.get("retries"))
+        again = has_run or bool(sent.gen and not bare and self.is_redelivered)
         workflow = None if sent.row else canvas.outermost_chord(message)
         by_id = stored.joins_by_id(binding.app, message["task"])
         manner = Manner(
             "seen", sent.row, again=again, bare=bare, workflow=workflow, joins_by_id=by_id
         )
+        manner = manner._replace(unrecorded=sent.unrecorded and not has_run)
         sent = sent._replace(gen=sent.gen or int(clock.unix() * 1000))
         task = task_fields(binding.app, message, sent)
         # The workflow of a late copy has gone on, so nothing may ever end new rows for its steps.

@@ -2,6 +2,7 @@
 -- args: task (a row's fields), send, how, steps (their fields), aliases (from a group to its
 --       chain), only_steps (more are to come), attempt (the sender's), replaces (it takes the
 --       sender's place), again (it has run before), bare (no header came), detached,
+--       unrecorded (it was sent in an outage, and only its redelivery says that it has run),
 --       group (which it opens), aside (an earlier call said so),
 --       workflow (see `workflow_of`), joins_by_id (chords read results from under their ids),
 --       within (the chain of the sender that it replaces),
@@ -246,6 +247,11 @@ if not row then
   local old, rival = load(task.tag), rival_for(task.tag)
   row = new_row(task, send)
   row.queued, row.amnesia = row.try, args.again
+  if args.again and args.unrecorded and ((get(PREFIX .. 'pulse') or {}).first or NEVER) < row.try then
+    -- Redis has not come back empty since, so it has never had a row. If that was evicted instead,
+    -- an effect that may have been too is still in doubt.
+    row.amnesia, row.first = nil, 0
+  end
   local conflicts = rival and (rival.try == 0 or (rival.waited and row.waited) or is_awaited(rival))
   if conflicts and how == 'call' then return reply({verdict = 'conflict', id = row.id}) end
   if conflicts or (old and (how == 'step' or (how == 'seen' and row.try < (old.queued or 0)))) then

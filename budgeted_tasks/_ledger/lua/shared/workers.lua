@@ -21,7 +21,7 @@ end
 local function is_too_soon_to_judge()
   local pulse = get(PREFIX .. 'pulse') or {at = 0}
   if now - pulse.at > LEASE / 3 then pulse.calm = now + LEASE end
-  pulse.at = now
+  pulse.at, pulse.first = now, pulse.first or now
   call('SET', PREFIX .. 'pulse', cjson.encode(pulse), 'PX', DAY)
   return now < pulse.calm
 end
