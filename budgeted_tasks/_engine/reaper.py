@@ -131,6 +131,8 @@ class Reaper:
             presence.asking.discard(partition)
         if partition == 0:
             presence.seen_at = clock.unix()
+        if reaped.forgotten:
+            self._announce_at.pop(partition, None)
         self._calls = reaped.workers * len(ledger.partitions.all)
         if reaped.taken:
             self._settle(reaped.taken, threads)

@@ -91,6 +91,8 @@ class Reaped(NamedTuple):
     released: list[Send]
     #: For cancelled steps that are yet to be sent: the workflow's token, and a chain around them.
     held_up: set[tuple[str, str]]
+    #: Redis has lost what this worker said of its tasks.
+    forgotten: bool = False
 
 
 class Shed(NamedTuple):

@@ -294,7 +294,8 @@ class Ledger:
         reply = self._run(partition, "reap", worker=worker, app=self.app, names=names, batch=batch)
         taken, released = _sends(reply.get("taken", ())), _sends(reply.get("released", ()))
         held_up = {(send, chain) for send, chain in reply.get("held_up", ())}
-        return Reaped(taken, reply.get("dead"), reply["more"], reply["workers"], released, held_up)
+        dead, forgotten = reply.get("dead"), "forgotten" in reply
+        return Reaped(taken, dead, reply["more"], reply["workers"], released, held_up, forgotten)
 
     def shed(self, partition: int, most: int | None, *, unlisted: bool = False) -> Shed:
         """`most` is for the whole ledger."""

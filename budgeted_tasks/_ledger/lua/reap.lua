@@ -5,7 +5,7 @@
 --        released (rows that stay another app's, whose results the caller should store);
 --        held_up ({send, chain}: a cancelled step of that workflow waits on those in that chain);
 --        dead (a worker whose messages the caller must put back); more (ask again at once);
---        workers (how many there are).
+--        workers (how many there are); forgotten (Redis has lost the caller's `names`).
 local OTHERS_FIRST = 1500  -- A worker that knows the task can run its hooks, so it goes first.
 local UNCLAIMED = 60 * LEASE  -- After so long, an app may have moved to other hosts for good.
 local AGENDA, ROUTES, APPS = PREFIX .. 'agenda', PREFIX .. 'routes', PREFIX .. 'apps'
@@ -13,7 +13,7 @@ local APP = args.app or ''
 local DEAD = PREFIX .. 'dead_workers:' .. APP
 local judging, taken, released, held_up = not is_too_soon_to_judge(), {}, {}, {}
 show_up()
-local more = import_what_is_due(args.batch)
+local more, forgotten = import_what_is_due(args.batch), nil
 
 -- Does something to a row, which is set aside if that proves it unreadable.
 local function with_row(tag, send, action)
@@ -82,6 +82,7 @@ local function visit(row, is_unclaimed)
   if refused then conclude(row, refused) end
   if not row.due or row.due > now then return end
   local knows = row.kind == 'plain' or call('SISMEMBER', PREFIX .. args.names, row.name) == 1
+  forgotten = forgotten or (not knows and call('EXISTS', PREFIX .. args.names) == 0) or nil
   if not (answers_for(row.route) or (is_unclaimed and knows)) then return leave_to_its_app(row) end
   -- A chord's sender, too, gets a full lease after an outage.
   local spared = not judging and row.outcome and row.outcome.cause == 'unsent' and row.due < now - 1000
@@ -170,6 +171,6 @@ local dead = call('ZRANGEBYSCORE', DEAD, '-inf', now, 'LIMIT', 0, 1)[1]
 if dead then call('ZADD', DEAD, now + LEASE / 2, dead) end
 if taken[1] then renew(args.worker) end
 return reply({taken = unless_empty(taken), released = unless_empty(released), dead = dead,
-              held_up = unless_empty(held_up),
+              held_up = unless_empty(held_up), forgotten = forgotten,
               more = more or #due >= args.batch or sweep[1] ~= nil or dead ~= nil,
               workers = call('ZCARD', PREFIX .. 'workers')})
