@@ -7,7 +7,7 @@ import budgeted_tasks as bt
 from budgeted_tasks._ledger.records import Ticket
 from tests.celery.faults import MODULES, resumable, with_fallback
 from tests.celery.reusing import answer
-from tests.celery.tasks import echo, hooked, job, late
+from tests.celery.tasks import brief, echo, hooked, job, late
 from tests.harness import wait_until
 
 pytestmark = pytest.mark.slow
@@ -110,3 +110,15 @@ def test_an_ending_that_the_network_delivers_after_its_workers_death_is_settled(
     ticket = Ticket(row.tag, row.send, row.ran, row.attempt.id, row.holder)
     stack.app.budgeted_tasks.ledger.finish(ticket, {"state": "timed_out"}, None, None, holds=True)
     assert stack.saw(id, "on_outcome", times=2)["state"] == "timed_out"
+
+
+def test_a_task_that_dies_after_its_replacement_has_ended_leaves_that_result(new_stack):
+    stack, id = new_stack(*MODULES, budget_lease=600), uuid()  # No heartbeat tells the attempt.
+    stack.worker(env={"TEST_KILL_AT_RESULT": id, "TEST_HOLD_REAPER": "1"})
+    stack.worker("-Q", stack.idle_queue)
+    new = brief.si("hold").set(queue=stack.idle_queue) | job.si()
+    job.apply_async(["replace_then", new, "block"], task_id=id)
+    assert isinstance(answer(stack, id), bt.DeadlineExceeded)
+    stack.open(id)
+    stack.saw(id, "killed")
+    assert stack.app.AsyncResult(id).state == "FAILURE"

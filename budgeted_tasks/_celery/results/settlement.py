@@ -122,7 +122,9 @@ class Settlement:
                 self._tell_chord(states.SUCCESS, found.result)
 
     def release_again(self) -> None:
-        stored.forget(self._app, self.send.name, [self.send.id])
+        # Celery overwrites any other state, so that a death here cannot leave the id with none.
+        if stored.ending(self._app, self.send.name, self.send.id) is endings.COMPLETED:
+            stored.forget(self._app, self.send.name, [self.send.id])
         if self._ending.cause == "adopted":
             self.store(self.message, self.error)
         self.release()
