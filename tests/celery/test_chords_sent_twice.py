@@ -144,7 +144,7 @@ def test_a_plain_chord_that_is_the_link_of_two_tasks_runs_for_both(new_stack, bo
 
 def test_a_part_is_done_once_unless_its_sender_stalls(new_stack):
     ledger = new_stack(budget_lease=1).app.budgeted_tasks.ledger
-    once = partial(ledger.once, tag_of("group"))
+    once = partial(ledger.once, tag_of("group"), chain=tag_of("body"))
     assert once("a", "first") == once("a", "first") == once("b", "second") == "mine"
     once("b", "second", done=True)
     assert once("b", "first") == "done"

@@ -47,8 +47,11 @@ class Memory:
         log.note("live", jobs=[name for name, id in self.jobs.items() if id not in self._ended])
 
     def _is_settled(self, id):
-        """An attempt that was taken for dead can still replace `unknown`."""
+        """An attempt that was taken for dead can still replace `unknown`, and the send that has
+        displaced another is about to get the id."""
         facts = self._ended.get(id)
+        if facts and "another send took the id" in (facts["reason"] or ""):
+            return False
         return facts and "unknown" not in (facts["state"], *(facts["tasks"] or ()))
 
     def status(self, id):
