@@ -195,5 +195,5 @@ def test_a_chain_fails_if_its_plain_task_is_killed_as_it_stores_its_failure(new_
     stack.open("failing")
     stack.saw("failing", "killed")
     stack.worker()
-    assert "failed with ValueError" in str(answer(stack, last.id))
+    assert repr(answer(stack, last.id)) == "ValueError('boom')"
     assert stack.reaches(last).state == stack.reaches("member").state == "failed"
