@@ -288,7 +288,9 @@ class Checker(Evidence):
             if sender and sender is not task and self.died(attempt):
                 found.add(sender.state)
             cut_short = (
-                sender and sender is not task and (self.died(attempt) or attempt.how == "fail")
+                sender
+                and sender is not task
+                and (self.died(attempt) or attempt.how == "fail" or sender.status.get("forced"))
             )
             if cut_short and len(step["after"]) > 1 and not self.was_sent(step["plan"]):
                 found.add("unknown")  # It stopped between two members of this body's chord.

@@ -12,6 +12,8 @@ from .history import History
 #: The faults that keep a worker from the ledger's Redis: those that close its connections, and all.
 DISCONNECTS = ("restart redis", "cut", "crowd redis", "fail over", "lose writes")
 OUTAGES = (*DISCONNECTS, "freeze redis", "fill redis", "demote redis", "evict keys", "reshard")
+#: Those that Redis notices. It still sees the connection of a worker that is cut off silently.
+HANG_UPS = ("cut link", *(kind for kind in DISCONNECTS if kind != "cut"))
 #: The ways in which a body asks for another attempt.
 GOES_ON = ("retry", "replace", "requeue")
 #: What `get()` raises for a task that was stopped.
@@ -114,9 +116,15 @@ class Evidence:
         long = (
             freeze["began"]
             for freeze in freezes
-            if fetched < freeze["began"] + 1 and other.began - freeze["began"] >= 5.5 * self.lease
+            if fetched < freeze["began"] + 1
+            and other.began - freeze["began"] >= self._leases_to_die(freeze, other) * self.lease
         )
         return next(long, None)
+
+    def _leases_to_die(self, freeze, other):
+        """Fewer if the frozen worker's connections were closed before the other attempt began."""
+        closed = self.faults(HANG_UPS, freeze["began"], other.began, {"worker": freeze["victim"]})
+        return 0.5 if closed else 5.5
 
     def sender_of(self, step):
         """The task and the attempt that sent a step's workflow, unless the driver did."""
@@ -211,10 +219,8 @@ class Evidence:
         """Whether its worker froze or was cut off about then, or came back, and was away for long
         enough to count as dead."""
         near = (at - 2 * self.lease, at + self.lease / 2, process)
-        # Redis still sees the connection of a worker that is frozen, or cut off silently.
-        hangs_up = ("cut link", *(kind for kind in DISCONNECTS if kind != "cut"))
         for stall in self.faults(("freeze worker", "cut"), *near):
-            is_gone = self.faults(hangs_up, stall["began"], stall["ended"], process)
+            is_gone = self.faults(HANG_UPS, stall["began"], stall["ended"], process)
             if stall["ended"] - stall["began"] >= (1 if is_gone else 5.5) * self.lease:
                 return True
         return False
