@@ -353,7 +353,8 @@ class Checker(Evidence):
             self.require(len(items) - len(done) <= cut, "only the item in hand repeats", task.id)
             self.require(len(effects) <= 1, "no effect repeats", task.id)
             if items and task.state == "completed":
-                self.require(len(done) == ITEMS and effects, "no item is skipped", task.id)
+                made = effects or self.about("found", task.id)
+                self.require(len(done) == ITEMS and made, "no item is skipped", task.id)
 
     def check_extensions(self):
         """Whether a granted one has held is judged with each task's state."""
@@ -362,6 +363,7 @@ class Checker(Evidence):
             first = self.tasks[self.workflows[name]["first"]]
             in_time = answer["time"] < self.workflows[name]["deadline"][0] - SKEW
             live = first.state and not first.plain and first.ended > answer["time"] + SKEW
+            live = live and not self.came_back(first)  # It may have been `unknown` just then.
             cancelled = any(c["began"] < answer["time"] for c in self.cancels_of(first.steps[0]))
             due = (
                 in_time

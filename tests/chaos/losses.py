@@ -14,7 +14,7 @@ IN_STORY = "steps of a story, one of whose messages the broker lost"
 def explain(evidence, task, stuck):
     """The reason, or `None`. `stuck` has the ids that had not ended when all was quiet."""
     copies = evidence.history.messages[task.id]
-    if not copies and _half_sent(evidence, task):
+    if not copies and (_half_sent(evidence, task) or _half_handed_on(evidence, task)):
         return HALF_SENT
     if task.plain and any(_cut_short(evidence, attempt) for attempt in task.attempts):
         return PLAIN
@@ -49,6 +49,18 @@ def _half_sent(evidence, task):
         raised = attempt.how == "fail" and met_an_outage(evidence, attempt)
         return raised and evidence.went_down_at_its_end(attempt)
     return evidence.went_down(attempt.start, attempt.began, attempt.over + 0.3)
+
+
+def _half_handed_on(evidence, task):
+    """A plain step, whose row had gone when the budgeted step before it died sending it."""
+    before = (evidence.tasks[id] for id in task.steps[0]["after"])
+    return task.plain and any(
+        each.state == "unknown"
+        and each.last
+        and each.last.how == "return"
+        and evidence.went_down_at_its_end(each.last)
+        for each in before
+    )
 
 
 def poll_was_lost(evidence, members):

@@ -207,7 +207,8 @@ class Story:
             fresh = min(own, default=math.inf) >= reached or part["act"] == "hand over"
             self.require(fresh, "no confirmed item repeats", name)
         if part["kind"] == "resumable" and any(each.how == "return" for each in attempts):
-            whole = len({entry["item"] for entry in items}) == ITEMS and effects
+            made = effects or any(e["step"] == name for e in self.checker.about("found", id))
+            whole = len({entry["item"] for entry in items}) == ITEMS and made
             self.require(whole, "no item is skipped", name)
 
     def check_attempts(self, task):

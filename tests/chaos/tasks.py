@@ -149,7 +149,13 @@ def work(task, step, me):
             file.write("x")
         note("effect", **me, step=name)
 
-    bt.effect(name, do, verify=lambda _token: effect.exists() or bt.ABSENT)
+    def verify(_token):
+        if not effect.exists():
+            return bt.ABSENT
+        note("found", **me, step=name)  # Its process may have died before it could log the effect.
+        return True
+
+    bt.effect(name, do, verify=verify)
 
 
 def is_mended(step):
