@@ -128,6 +128,20 @@ def test_steps_that_ended_behind_a_plain_task_are_shed_only_once_that_has_ended(
     assert all(stack.events(id).count("on_outcome") <= 1 for id in steps)
 
 
+@pytest.mark.slow
+def test_a_step_is_not_shed_while_the_task_before_it_may_only_seem_dead(own_stack):
+    stack = own_stack(budget_lease=1)
+    worker, ledger = stack.worker(), stack.app.budgeted_tasks.ledger
+    last = (job.si("block") | job.si()).delay()
+    stack.saw(last.parent, "holding")
+    worker.kill()
+    stack.worker()
+    assert stack.settled(last.parent).state == "unknown"
+    later = stack.settled(job.delay())
+    wait_until(lambda: ledger.shed(0, 0) and bt.status(later.id) is None)
+    assert bt.status(last.id)
+
+
 def shed_all(stack):
     """Returns the keys that are left of tasks, groups and jobs."""
     ledger = stack.app.budgeted_tasks.ledger

@@ -63,12 +63,13 @@ local function may_be_ended_again(row)
   end
 end
 
--- A step that was stopped behind a plain task, or took its ending from one that was. With no row, it
--- would end a second time when that task sends it or fails.
-local function awaits_a_plain_task(row)
+-- With no row, a step that has ended would run or end again if the task before it sent it after all.
+-- That may be a plain task, which nothing stops, or one that was only taken for dead.
+local function may_yet_be_sent(row)
   local source = row.try == 0 and row.outcome.source
   local first = source and peek(source, row.send) or row
-  return first.origin and first.outcome and not first.outcome.source
+  if not first.outcome or first.outcome.source then return false end
+  return first.origin or (first ~= row and may_be_resumed(first))
 end
 
 local function is_needed(row)
@@ -76,7 +77,7 @@ local function is_needed(row)
   if row.resumed and now < row.resumed + DAY / 24 then return true end
   return row.phase ~= 'done' or row.undelivered or row.next or row.outcome.state == 'needs_review'
     or may_be_resumed(row) or leads_to_live_rows(row) or may_be_ended_again(row)
-    or awaits_a_plain_task(row)
+    or may_yet_be_sent(row)
 end
 
 local page = excess >= least and call('ZRANGEBYSCORE', INDEX, cursor.after, '+inf', 'WITHSCORES', 'LIMIT', 0, args.batch)
