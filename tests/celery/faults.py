@@ -21,7 +21,7 @@ from budgeted_tasks._engine.presence import Presence
 from budgeted_tasks._engine.reaper import Reaper
 from budgeted_tasks._engine.sending import Sending
 from budgeted_tasks._engine.watch import Watch
-from tests.celery.tasks import job, kind
+from tests.celery.tasks import job, kill_this_process, kind
 from tests.harness import note
 from tests.harness.trail import wait_at
 
@@ -41,6 +41,11 @@ def holds_the_gil(seconds):
 @shared_task(name="unstorable")
 def unstorable():
     return object()
+
+
+@shared_task(name="dies_having_sent_the_next_step")
+def dies_having_sent_the_next_step():
+    signals.after_task_publish.connect(lambda **_: kill_this_process(), weak=False)
 
 
 @shared_task(name="takes_nothing")

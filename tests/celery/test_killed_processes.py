@@ -6,7 +6,10 @@ import statistics
 import time
 
 import pytest
+from celery import chord
+from celery.exceptions import ChordError, WorkerLostError
 
+from tests.celery.faults import MODULES, dies_having_sent_the_next_step
 from tests.celery.tasks import job
 
 
@@ -21,3 +24,14 @@ def test_a_killed_pool_process_is_noticed_before_celerys_next_look_at_its_pool(n
         stack.reaches(result, "unknown")
         waits.append(time.monotonic() - killed)
     assert statistics.median(waits) < 3  # Celery looks every five seconds.
+
+
+@pytest.mark.slow
+def test_a_chord_ends_if_a_members_plain_step_dies_after_it_has_sent_the_next(new_stack):
+    stack = new_stack(*MODULES, worker_lost_wait=0.1)
+    stack.worker()
+    member = dies_having_sent_the_next_step.si() | job.si().set(queue=stack.idle_queue) | job.si()
+    body = chord([member, job.si()], job.si()).delay()
+    assert stack.reaches(body).state == "failed"
+    with pytest.raises((ChordError, WorkerLostError)):
+        stack.app.AsyncResult(body.id).get(timeout=30)

@@ -84,7 +84,8 @@ def _mark(
         request.chain = None  # It has failed to store its result, and its chain goes on.
     message = dict(vars(request))
     row = _keep(binding, message, result) if state == "failed" and messages.keeps(message) else None
-    if state == "failed" and request.chain and _next_has_ended(binding, message, result):
+    spared = bool(state == "failed" and request.chain and _next_has_ended(binding, message, result))
+    if spared:
         request.chain = None  # Celery would store the failure over that ending.
     try:
         marked = mark()
@@ -93,7 +94,7 @@ def _mark(
             unmarked = outage_retry.is_outage(error)
             binding.backlog.later(partial(_plain_ended, binding, state, message, result, unmarked))
         raise
-    hooks.guarded(_plain_ended, binding, state, message, result)
+    hooks.guarded(_plain_ended, binding, state, message, result, spared)
     if row:
         binding.backlog.insist(partial(binding.ledger.settled, None, [Settled(row)]))
     return marked

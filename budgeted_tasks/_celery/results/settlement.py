@@ -37,7 +37,7 @@ class Settlement:
     known_only = known = False
     #: The chord body whose error callbacks Celery has called itself.
     called: Signature | None = None
-    #: Whether an outage kept Celery from storing the failure, and so from telling the chord.
+    #: Whether Celery has not stored the failure for the later steps, and so has not told the chord.
     unmarked = False
     #: For an ending that has no row: the steps kept in `settling` until their results are stored.
     held: list[Send] | None = None
