@@ -368,10 +368,11 @@ def test_a_job_ends_if_its_plain_steps_ran_in_an_outage_on_a_worker_that_then_di
     stack.saw(last.parent.parent, "holding")
     stack.ledger.kill()
     stack.open(last.parent.parent)
-    wait_until(last.ready)
+    wait_until(lambda: last.ready() and last.parent.ready())  # Celery stores after it has sent.
     worker.kill()
     stack.ledger.restart()
-    assert recovered(block).state == state
+    recovered(block)
+    assert stack.reaches(block).state == state
 
 
 @pytest.mark.slow
