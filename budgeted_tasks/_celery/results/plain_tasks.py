@@ -86,7 +86,7 @@ def _mark(
     row = _keep(binding, message, result) if state == "failed" and messages.keeps(message) else None
     spared = bool(state == "failed" and request.chain and _next_has_ended(binding, message, result))
     if spared:
-        request.chain = None  # Celery would store the failure over that ending.
+        request.chain = None  # That step has its own ending, or was sent and will have one.
     try:
         marked = mark()
     except Exception as error:
