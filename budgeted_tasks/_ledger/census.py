@@ -16,7 +16,7 @@ _KINDS = {
     "saved progress": "j",
     "effects": "e u effects effects_made",
     "jobs and groups": "o p x jobs m c a leftovers",
-    "indexes": "i unlisted",
+    "indexes": "i unlisted lingering",
     "unreadable values": "unreadable",
 }
 _KIND_OF = {start: kind for kind, starts in _KINDS.items() for start in starts.split()}

@@ -177,6 +177,23 @@ def test_nothing_is_left_of_the_workflows_that_were_shed(new_stack, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["redis", "cluster"])
+def test_nothing_is_left_of_the_workflows_whose_short_retention_is_over(new_stack, kind):
+    stack = new_stack(kind=kind, budget_lease=1, budget_retention=1)
+    stack.worker()
+    with bt.budget(labels={"order": "live"}):
+        live = job.apply_async(queue=stack.idle_queue)
+    before = {*shed_all(stack), *stack.keys("i:label:*")}
+    results = [(job.si("fail") | job.si()).delay(), group(job.si() for _ in range(120)).delay()]
+    with bt.budget(labels={"order": "1"}):
+        results.append((job.si() | chord([job.si(), job.si()], job.si())).delay())
+    for result in results:
+        result.get(timeout=60, propagate=False)
+    wait_until(lambda: {*shed_all(stack), *stack.keys("i:label:*")} == before, 60)
+    assert [status.id for status in bt.find(labels={"order": "live"})] == [live.id]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["redis", "cluster"])
 def test_a_live_workflow_loses_nothing_that_it_needs(new_stack, kind):
     stack = new_stack(kind=kind, budget_lease=1)
     stack.worker()

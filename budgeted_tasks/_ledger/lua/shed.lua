@@ -121,6 +121,29 @@ if not page or #page == 2 * args.batch then call('SET', CURSOR, cjson.encode(cur
 more = more and excess >= 1
 if args.unlisted then return reply({more = more}) end
 
+-- Returns how many entries it has looked at. An index whose rows go on is looked at ever less often.
+local function prune(name)
+  local key, dropped = PREFIX .. 'i:' .. name, false
+  local tags = call('ZRANGE', key, 0, args.batch - 1)
+  for _, tag in ipairs(tags) do
+    dropped = has_expired(tag) and call('ZREM', key, tag) or dropped
+  end
+  local newest = call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]
+  if not newest then
+    call('ZREM', LINGERING, name)
+  elseif not (dropped and #tags == args.batch) then
+    call('ZADD', LINGERING, now + math.max(RETENTION, LEASE, (now - newest) / 2), name)
+  end
+  return #tags + 1
+end
+
+local work = 5 * args.batch
+for _, name in ipairs(call('ZRANGEBYSCORE', LINGERING, '-inf', now, 'LIMIT', 0, args.batch)) do
+  work = work - prune(name)
+  if work <= 0 then break end
+end
+more = more or call('ZRANGEBYSCORE', LINGERING, '-inf', now, 'LIMIT', 0, 1)[1] ~= nil
+
 call('ZREMRANGEBYSCORE', LEFTOVERS, '-inf', now - FLAG_RETENTION)
 local count = call('ZCARD', LEFTOVERS)
 local spare = math.floor(math.min(too_many(count, most), args.batch))

@@ -3,6 +3,7 @@
 -- args: forget (jobs' tags), over (entries of `LEFTOVERS`), keep (by tag, when to look at it again).
 local function forget(tag)
   call('ZREM', JOBS, tag)
+  call('ZREM', LINGERING, 'in:' .. tag)
   for _, key in ipairs(indexes_of_job(get(PREFIX .. 'o:' .. tag) or {})) do call('ZREM', key, tag) end
   local keys = {}
   for i, kind in ipairs({'o:', 'c:', 'p:', 'x:', 'a:', 'd:', 'i:in:', 'i:plain:'}) do

@@ -51,13 +51,17 @@ local function place_of(row)
           holder = row.holder, due = due ~= NEVER and due or nil}
 end
 
+local function has_expired(tag)
+  return call('EXISTS', PREFIX .. 's:' .. tag, PREFIX .. 't:' .. tag) == 0
+end
+
 -- Rows expire unseen, so an index sheds some dead entries now and then as it takes new ones.
 local function shed(key)
   local old = call('ZCOUNT', key, '-inf', now - RETENTION)
   if old == 0 then return end
   local last = math.floor(time[2] / 16) % old
   for _, tag in ipairs(call('ZRANGE', key, math.max(last - 47, 0), last)) do
-    if call('EXISTS', PREFIX .. 's:' .. tag, PREFIX .. 't:' .. tag) == 0 then call('ZREM', key, tag) end
+    if has_expired(tag) then call('ZREM', key, tag) end
   end
 end
 
@@ -72,23 +76,41 @@ local function note_leftover(tag, chain, leases)
   end
 end
 
+local function index_ttl(row, ttl)
+  return row.kind == 'resumable' and math.max(ttl, REVIEW_RETENTION) or ttl
+end
+
 -- The functions below file a row when they are given a `ttl`, and otherwise take it out.
 local function index(row, name, ttl)
   local key = PREFIX .. 'i:' .. name
   if not ttl then return call('ZREM', key, row.tag) end
   call('ZADD', key, row.created, row.tag)
   if time[2] % 16 == 0 then shed(key) end
-  outlast(key, row.kind == 'resumable' and math.max(ttl, REVIEW_RETENTION) or ttl)
+  outlast(key, index_ttl(row, ttl))
+end
+
+-- The index of one workflow or one label soon takes no more entries. If it would then outlast its
+-- rows by long, `LINGERING` has its name, by when shed.lua is to look for dead entries in it.
+local LINGERING = PREFIX .. 'lingering'
+
+local function small_index(row, name, ttl)
+  index(row, name, ttl)
+  if not ttl then
+    if call('EXISTS', PREFIX .. 'i:' .. name) == 0 then call('ZREM', LINGERING, name) end
+  elseif index_ttl(row, ttl) > 2 * RETENTION then
+    call('ZADD', LINGERING, now + RETENTION + LEASE, name)
+    outlast(LINGERING, index_ttl(row, ttl))
+  end
 end
 
 local function by_name(row, place, ttl)
   if not place.listed then return end
   index(row, 'all', ttl)
   index(row, 'name:' .. place.name, ttl)
-  if place.root then index(row, 'in:' .. place.root, ttl) end
-  for name, value in pairs(place.labels or {}) do index(row, 'label:' .. name .. '=' .. value, ttl) end
+  if place.root then small_index(row, 'in:' .. place.root, ttl) end
+  for name, value in pairs(place.labels or {}) do small_index(row, 'label:' .. name .. '=' .. value, ttl) end
   for kind, tag in frames(place.scopes) do
-    if kind == 'b' or kind == 'g' then index(row, 'in:' .. tag, ttl) end
+    if kind == 'b' or kind == 'g' then small_index(row, 'in:' .. tag, ttl) end
   end
 end
 
@@ -151,7 +173,7 @@ end
 
 local function for_resume(row, place, ttl)
   for kind, tag in frames(place.stopped and place.scopes) do
-    if kind ~= 's' then index(row, 'stopped:' .. tag, ttl) end
+    if kind ~= 's' then small_index(row, 'stopped:' .. tag, ttl) end
   end
 end
 
