@@ -225,9 +225,17 @@ class Evidence:
                 return True
         return False
 
+    def _stored_at(self, attempt):
+        """Celery sends `task_postrun` once it has stored the result, which can take a while."""
+        if not attempt.end:
+            return math.inf
+        at, pid = attempt.end["time"], attempt.start["pid"]
+        after = (e["time"] for e in self.about("postrun", attempt.start["id"]) if e["pid"] == pid)
+        return min([at + self.lease, *(time for time in after if time >= at)])
+
     def went_down_at_its_end(self, attempt):
         """In its body, or so soon after it that its ending may not have reached Redis."""
-        until = (attempt.end["time"] if attempt.end else math.inf) + self.lease / 2
+        until = self._stored_at(attempt) + self.lease / 2
         for stall in self.faults(("freeze", *OUTAGES), attempt.began, math.inf, attempt.start):
             if stall["began"] <= until:
                 until = max(until, stall["ended"] + self.lease)

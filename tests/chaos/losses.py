@@ -72,6 +72,12 @@ def poll_was_lost(evidence, members):
     return any(_went_down_after(evidence, poll) for poll in innermost)
 
 
+def was_still_polled(evidence, members, at):
+    """Whether the chord's `chord_unlock` had yet to send its body."""
+    polls = (poll for poll in evidence.entries["unlock"] if members <= set(poll["members"]))
+    return any(poll["time"] > at - evidence.lease / 2 for poll in polls)
+
+
 def story_lost_a_poll(evidence, moves):
     chords = (move["parts"] for move in moves if move.get("shape") == "chord")
     return any(poll_was_lost(evidence, {part["id"] for part in parts[:-1]}) for parts in chords)

@@ -84,11 +84,9 @@ class Story:
         fair = fair or ("went on without it" in why and any(map(self.died_handing_on, met)))
         is_polled = self.checker.setup == "rabbitmq" and self.sends[0]["shape"] == "chord"
         if is_polled and "a plain task that is still to run" in why:  # Its `chord_unlock`.
-            later = (each for each in self.moves[move["number"] :] if "refused" not in each)
-            fair = any(each["do"] == "resume" for each in later) or losses.story_lost_a_poll(
-                self.checker, self.sends
-            )
-            fair = fair or stalled
+            members = {part["id"] for part in self.sends[0]["parts"][:-1]}
+            fair = losses.was_still_polled(self.checker, members, move["began"])
+            fair = fair or stalled or losses.story_lost_a_poll(self.checker, self.sends)
         self.require(fair or (unsettled and stalled), "a stopped task can be resumed", name, why)
 
     def died_handing_on(self, id):

@@ -74,8 +74,10 @@ def enter_the_tenant(task, **_):
 
 
 @signals.task_postrun.connect
-def leave_the_tenant(**_):
+def leave_the_tenant(task, task_id, **_):
     tenant.set(None)
+    if task.name.startswith("chaos."):
+        note("postrun", id=task_id)
 
 
 @signals.worker_init.connect
