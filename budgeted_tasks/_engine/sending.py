@@ -94,19 +94,28 @@ class Sending:
 
     def _claim(self, ids: dict[str, str]) -> list[Send]:
         """A running attempt must first have heard that it may store no result, or have ended. One
-        that takes longer than this to do either asks the ledger before it stores."""
+        that takes longer than this to do either asks the ledger before it stores. So does a worker
+        that settles an ending, and it counts from when it took that up: the wait then starts anew.
+        """
         queue, name = self._queue, self._task["name"]
         claim = partial(queue.ledger.claim, self._manner.send, group=self._group)
-        give_up = time.monotonic() + queue.ledger.lease / 2 + 0.5
+        patience = queue.ledger.lease / 2 + 0.5
+        latest = time.monotonic() + 2 * patience
+        #: By tag: how its id stands, and when to wait no longer for that to change.
+        waits: dict[str, tuple[str, float]] = {}
         tags: Sequence[str] = list(ids)
         ended: list[Send] = []
         while tags:
-            impatient = time.monotonic() > give_up
-            reply = claim(tags, impatient=impatient)
-            tags = reply.wait
+            now = time.monotonic()
+            outwaited = {tag: how for tag, (how, until) in waits.items() if now > until}
+            reply = claim(tags, outwaited=outwaited)
+            tags = list(reply.wait)
+            for tag, how in reply.wait.items():
+                if tag not in waits or waits[tag][0] != how:
+                    waits[tag] = how, min(time.monotonic() + patience, latest)
             if reply.clear:
                 queue.forget(name, [ids[tag] for tag in reply.clear])
-                reply = claim(list(reply.clear), cleared=reply.clear, impatient=impatient)
+                reply = claim(list(reply.clear), cleared=reply.clear, outwaited=outwaited)
                 tags, ended = [*tags, *reply.wait, *reply.clear], ended + reply.ended
             if tags:
                 time.sleep(_POLL)

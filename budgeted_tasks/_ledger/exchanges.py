@@ -114,7 +114,8 @@ class Cancelled(NamedTuple):
 
 
 class Claimed(NamedTuple):
-    wait: list[str]
+    #: By tag, how each id stands that an earlier send has yet to let go of.
+    wait: dict[str, str]
     #: The tags whose results must be deleted. Then `claim` takes this as `cleared`.
     clear: dict[str, str]
     ended: list[Send]

@@ -114,14 +114,14 @@ class Ledger:
         tags: Sequence[str],
         *,
         cleared: Mapping[str, str] | None = None,
-        impatient: bool,
+        outwaited: Mapping[str, str],
         group: str | None,
     ) -> Claimed:
-        claimed, parts = Claimed([], {}, []), self.partitions.split(tags)
-        args = present(send=send, cleared=cleared, impatient=impatient, group=group, answers={})
+        claimed, parts = Claimed({}, {}, []), self.partitions.split(tags)
+        args = present(send=send, cleared=cleared, outwaited=outwaited, group=group, answers={})
         for partition in self.partitions.all if group else parts:
             reply = self._run(partition, "claim", tags=parts.get(partition, []), **args)
-            claimed.wait.extend(reply.get("wait", ()))
+            claimed.wait.update(reply.get("wait", {}))
             claimed.clear.update(reply.get("clear", {}))
             claimed.ended.extend(_sends(reply.get("ended", ())))
         return claimed

@@ -8,8 +8,11 @@ import pytest
 from celery import chord, group, uuid
 
 import budgeted_tasks as bt
+from budgeted_tasks._engine.settling import Settling
 from budgeted_tasks._scopes import clock
+from budgeted_tasks._scopes.lineage import tag_of
 from tests.celery import reusing
+from tests.celery.faults import MODULES
 from tests.celery.refusing import pushes_lost, refused
 from tests.celery.reusing import SHAPES, answer, is_cancelled, is_refused_here, named
 from tests.celery.tasks import collect, errback, hooked, job, plain, quiet
@@ -268,3 +271,31 @@ def test_a_step_that_has_replaced_itself_is_not_run_by_a_second_copy(new_stack):
     stack.open("gate")
     assert stack.reaches(last).state == "completed"
     assert stack.events(id).count("started") == 1
+
+
+@pytest.mark.slow
+def test_a_send_waits_for_a_worker_that_takes_up_the_earlier_ending_at_the_last_moment(
+    new_stack, monkeypatch
+):
+    stack, id = new_stack(*MODULES, budget_lease=4), uuid()
+    stack.worker(env={"TEST_HOLD_REAPER": "1"})
+    queue, taken = stack.app.budgeted_tasks.queue, []
+    bt.cancel(job.apply_async(task_id=id, queue=stack.idle_queue).id)
+    claim = queue.ledger.claim
+
+    def claim_beside_a_reaper(*arguments, **options):
+        if taken or not options["outwaited"]:
+            return claim(*arguments, **options)
+        taken.extend(
+            queue.ledger.reap(queue.ledger.partitions.of(tag_of(id)), "a reaper", "").taken
+        )
+        reply = claim(*arguments, **options)
+        assert reply.wait
+        settling = Settling(queue, taken)
+        settling.finish(settling.released)
+        return reply
+
+    monkeypatch.setattr(queue.ledger, "claim", claim_beside_a_reaper)
+    job.apply_async(task_id=id, queue=stack.idle_queue)
+    assert [send.id for send in taken] == [id]
+    assert stack.app.AsyncResult(id).state == "PENDING"

@@ -1,8 +1,9 @@
 -- Give their ids to the rows of a send that publish.lua has put aside, now that the broker has it.
 -- args: send, tags, cleared (an earlier reply's `clear`, once the caller has deleted those
---       results), impatient, group (sent again).
--- Reply: wait (tags to ask for again in a moment); clear (by tag, how its id stands: delete its
---        result and ask again); ended (rows that got their id and may not start).
+--       results), outwaited (of an earlier reply's `wait`, those that have had their time), group
+--       (sent again).
+-- Reply: by tag, how its id stands: wait (ask again in a moment); clear (delete its result and ask
+--        again). And ended (rows that got their id and may not start).
 local counts_afresh = args.group and call('HGET', PREFIX .. 'c:' .. args.group, 'send') ~= args.send
   and not has_live_members(args.group)
 for _, tag in ipairs(PARTITION and args.tags or {}) do
@@ -34,10 +35,10 @@ for _, tag in ipairs(args.tags) do
     local cleared = args.cleared and args.cleared[tag] == standing(tag)
     local verdict = claim(row, cleared, cleared)
     local old = load(tag)
-    if verdict == 'wait' and args.impatient then
+    if verdict == 'wait' and args.outwaited[tag] == standing(tag) then
       verdict = old.next == row.send and 'behind' or 'clear'
     end
-    if verdict == 'wait' then wait[#wait + 1] = tag end
+    if verdict == 'wait' then wait[tag] = standing(tag) end
     if verdict == 'clear' then clear[tag] = standing(tag) end
     if row.outcome then
       row.due = now + 2000  -- The caller stores the ending first.
@@ -46,4 +47,4 @@ for _, tag in ipairs(args.tags) do
     end
   end
 end
-return reply({wait = unless_empty(wait), clear = next(clear) and clear, ended = unless_empty(ended)})
+return reply({wait = next(wait) and wait, clear = next(clear) and clear, ended = unless_empty(ended)})
