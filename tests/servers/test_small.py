@@ -222,6 +222,34 @@ def test_a_live_workflow_loses_nothing_that_it_needs(new_stack, kind):
         assert stack.reaches(last).state == "cancelled"
 
 
+@pytest.mark.slow
+def test_a_send_that_lost_its_id_is_not_shed_until_its_message_has_come(new_stack):
+    stack, id = new_stack(budget_lease=1), uuid()
+    stack.worker()
+    job.apply_async(task_id=id, queue=stack.idle_queue)
+    stack.settled(job.apply_async(task_id=id))
+    wait_until(lambda: shed_all(stack) is not None and bt.status(id) is None)
+    assert shed_all(stack)
+    stack.worker("-Q", stack.idle_queue)
+    wait_until(lambda: not shed_all(stack))
+    assert stack.events(id).count("started") == 1
+
+
+@pytest.mark.slow
+def test_a_cancel_finds_a_plain_step_whose_id_an_earlier_chain_had_that_was_shed(new_stack):
+    stack, id = new_stack(budget_lease=1), uuid()
+    stack.worker()
+    earlier = (job.si() | plain.si().set(task_id=id) | job.si()).delay()
+    stack.settled(earlier)
+    last = (job.si() | plain.si().set(task_id=id, queue=stack.idle_queue) | job.si()).delay()
+    stack.settled(last.parent.parent)
+    entry, client = tag_of(id) + tag_of(earlier.id), stack.redis.client
+    assert client.zscore("budget:leftovers", entry)
+    wait_until(lambda: shed_all(stack) and not client.zscore("budget:leftovers", entry))
+    bt.cancel(id)
+    assert stack.reaches(last).state == "cancelled"
+
+
 def test_a_redis_that_others_have_filled_can_be_read_and_is_relieved(own_stack):
     stack = own_stack()
     worker, client = stack.worker(), stack.redis.client

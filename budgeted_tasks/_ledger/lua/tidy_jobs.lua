@@ -17,9 +17,12 @@ for _, tag in ipairs(args.forget or {}) do
   forget(tag)
 end
 for _, name in ipairs(args.over or {}) do
-  if not is_used_here(string.sub(name, 1, 12)) then  -- A task may have come since it was asked.
+  local tag = string.sub(name, 1, 12)
+  if not is_used_here(tag) then  -- A task may have come since it was asked.
     call('ZREM', LEFTOVERS, name)
-    forget(string.sub(name, 1, 12))
+    -- If another chain has used the id since, that one has an entry of its own.
+    local chain = call('GET', PREFIX .. 'a:' .. tag)
+    if not (chain and call('ZSCORE', LEFTOVERS, tag .. chain)) then forget(tag) end
   end
 end
 for tag, due in pairs(args.keep or {}) do

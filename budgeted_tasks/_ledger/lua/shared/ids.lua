@@ -6,11 +6,12 @@ local function tell(row, news)
 end
 
 -- Ends a send that has no id and can get none. It is settled like any other, for its steps' sake.
-local function give_up(row)
+-- `is_sent`: it has waited for the id, with its message in the broker.
+local function give_up(row, is_sent)
   if row.outcome then return end
   if row.try == 0 and not row.kept then return remove(row) end
   conclude(row, displaced(row))
-  row.undelivered = nil
+  row.undelivered = row.undelivered or (is_sent and row.try > 0) or nil
   save(row)
 end
 
@@ -20,7 +21,7 @@ local function take_id(row, cleared)
   if old then
     if old.next == row.send or not old.outcome then row.attempts = old.attempts end
     local passed_over = old.next and old.next ~= row.send and find(row.tag, old.next)
-    if passed_over then give_up(passed_over) end
+    if passed_over then give_up(passed_over, true) end
     unsave(old)
     row.reviews, row.first = old.reviews, old.first
     old.aside, old.next, old.reserved = true, nil, nil
@@ -40,7 +41,7 @@ local function claim(row, force, cleared)
   if old and (is_under_way(old) or (old.next == row.send and old.phase ~= 'done')) then
     if old.next ~= row.send then
       local passed_over = old.next and find(row.tag, old.next)
-      if passed_over then give_up(passed_over) end
+      if passed_over then give_up(passed_over, true) end
       old.next = row.send
       save(old)
       if old.phase == 'running' then tell(old, {superseded = true}) end
