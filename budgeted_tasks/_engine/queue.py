@@ -42,6 +42,9 @@ class Settlement(Protocol):
     def is_own_fallback(self, stored: Stored) -> bool:
         """Whether an earlier try at this settlement may have stored that."""
 
+    def earlier_result(self) -> Stored | None:
+        """What the result backend has for the task, from before this ending."""
+
     def release(self) -> None:
         """Give the ending to the task's callers and to the steps that wait on it. It may run any
         number of times, in any process."""

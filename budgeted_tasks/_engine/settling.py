@@ -73,7 +73,7 @@ class Settling:
         if send.has_id and send.follows and not send.started:
             queue.forget(send.name, [send.id])  # Celery would never overwrite a SUCCESS.
         elif send.has_id and send.gives_way_to("failed") and send.ending.state != "failed":
-            stored = queue.stored(send.name, send.id)
+            stored = settlement.earlier_result()
             holds = stored and send.gives_way_to(stored.ending.state)
             if stored and holds and not settlement.is_own_fallback(stored):
                 if stored.ending.state == "failed":  # The rows of its steps still wait.

@@ -10,6 +10,8 @@ from .records import Cancel, Json, Send
 
 #: Stands before the state in the count of a job's plain steps.
 _PLAIN = "plain "
+#: Stands before the tag of a plain step whose ending was found in the result backend.
+_FOUND = "found "
 
 
 class JobRecord(NamedTuple):
@@ -102,9 +104,12 @@ def _hash(flat: list[str] | None) -> dict[str, str]:
 def _added(scopes: Iterable[Json]) -> dict[str, Counter[str]]:
     counts: dict[str, Counter[str]] = {}
     for scope in scopes:
-        pairs = _hash(scope["counts"]).items()
-        tasks = {state: int(count) for state, count in pairs if state not in ("send", "since")}
-        counts.setdefault(scope["tag"], Counter()).update(tasks)
+        added = counts.setdefault(scope["tag"], Counter())
+        for field, value in _hash(scope["counts"]).items():
+            if field.startswith(_FOUND):
+                added[_PLAIN + value] += 1
+            elif field not in ("send", "since"):
+                added[field] += int(value)
     return counts
 
 

@@ -7,7 +7,7 @@ import signal
 import threading
 
 import redis
-from celery import current_app, shared_task, signals
+from celery import current_app, shared_task, signals, signature
 from celery.app.trace import build_tracer
 from celery.backends.base import Backend
 from celery.result import GroupResult
@@ -22,7 +22,7 @@ from budgeted_tasks._engine.reaper import Reaper
 from budgeted_tasks._engine.sending import Sending
 from budgeted_tasks._engine.watch import Watch
 from tests.celery.tasks import job, kill_this_process, kind
-from tests.harness import note
+from tests.harness import hold, note
 from tests.harness.trail import wait_at
 
 MODULES = "tests.celery.tasks", __name__
@@ -46,6 +46,20 @@ def unstorable():
 @shared_task(name="dies_having_sent_the_next_step")
 def dies_having_sent_the_next_step():
     signals.after_task_publish.connect(lambda **_: kill_this_process(), weak=False)
+
+
+@shared_task(name="sends_later")
+def sends_later(workflow):
+    hold(safe=False)
+    try:
+        signature(workflow).delay()
+    finally:
+        note("cleanup")
+
+
+@shared_task(name="fails_as_an_errback")
+def fails_as_an_errback(request, error, traceback):
+    raise KeyError("errback")
 
 
 @shared_task(name="takes_nothing")

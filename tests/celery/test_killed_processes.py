@@ -9,7 +9,7 @@ import pytest
 from celery import chord
 from celery.exceptions import ChordError, WorkerLostError
 
-from tests.celery.faults import MODULES, dies_having_sent_the_next_step
+from tests.celery.faults import MODULES, dies_having_sent_the_next_step, fails_as_an_errback
 from tests.celery.tasks import job
 
 
@@ -27,10 +27,12 @@ def test_a_killed_pool_process_is_noticed_before_celerys_next_look_at_its_pool(n
 
 
 @pytest.mark.slow
-def test_a_chord_ends_if_a_members_plain_step_dies_after_it_has_sent_the_next(new_stack):
+@pytest.mark.parametrize("errbacks", [[], [fails_as_an_errback]], ids=["alone", "with errback"])
+def test_a_chord_ends_if_a_members_plain_step_dies_after_it_has_sent_the_next(new_stack, errbacks):
     stack = new_stack(*MODULES, worker_lost_wait=0.1)
     stack.worker()
-    member = dies_having_sent_the_next_step.si() | job.si().set(queue=stack.idle_queue) | job.si()
+    first = dies_having_sent_the_next_step.si().set(link_error=[each.s() for each in errbacks])
+    member = first | job.si().set(queue=stack.idle_queue) | job.si()
     body = chord([member, job.si()], job.si()).delay()
     assert stack.reaches(body).state == "failed"
     with pytest.raises((ChordError, WorkerLostError)):

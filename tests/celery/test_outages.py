@@ -10,7 +10,9 @@ import pytest
 from celery import chord, group, uuid
 
 import budgeted_tasks as bt
-from tests.celery.faults import MODULES, resumable, takes_nothing, unstorable
+from budgeted_tasks._ledger.records import Ending
+from budgeted_tasks._scopes.lineage import tag_of
+from tests.celery.faults import MODULES, resumable, sends_later, takes_nothing, unstorable
 from tests.celery.pausing import keeps_showing_progress
 from tests.celery.tasks import hooked, job, late, plain
 from tests.chaos import relay
@@ -381,11 +383,31 @@ def test_a_plain_step_runs_though_its_job_has_seen_another_sends_failure_under_i
     stack.worker()
     with bt.budget() as block:
         first = (plain.si("block") | plain.si().set(task_id=id)).delay().parent
+        stack.settled(job.delay())
     stack.saw(first, "holding")
     stack.app.backend.store_result(id, ValueError(), "FAILURE")
     bt.status(block.id)
     stack.open(first)
     stack.saw(id, "started")
+    assert stack.reaches(block).state == "completed"
+
+
+@pytest.mark.slow
+def test_a_job_that_saw_a_failure_before_its_plain_steps_took_it_can_complete(new_stack):
+    stack = new_stack(*MODULES)
+    stack.worker()
+    with bt.budget() as block:
+        last = (resumable.si("hold") | plain.si() | plain.si()).delay()
+    first, ledger = last.parent.parent, stack.app.budgeted_tasks.ledger
+    stack.saw(first, "holding")
+    for step in (last.parent, last):  # As a status does that is read just as the first task fails.
+        ledger.plain_ended(tag_of(step.id), stack.row(first).send, Ending("failed"), found=True)
+    bt.cancel(first.id)
+    stack.settled(first)
+    stack.open(first)
+    bt.resume(first.id)
+    stack.saw(last, "cleanup")
+    assert stack.reaches(block).state == "completed"
 
 
 def test_an_earlier_result_under_a_plain_steps_id_does_not_end_its_job(new_stack):
@@ -505,3 +527,45 @@ def test_a_resumable_task_that_was_sent_in_an_outage_outlives_a_worker_that_only
                 connection.default_channel.qos.restore_by_tag(tag)
     stack.worker()
     assert stack.reaches(result, timeout=60).state == state
+
+
+@pytest.mark.slow
+def test_a_cancel_does_not_hide_that_a_plain_step_before_a_group_failed_in_an_outage(apart):
+    stack = apart()
+    worker, members = stack.worker(), [uuid(), uuid()]
+    first = plain.si("hold_then", "fail").set(task_id=uuid())
+    body = (first | chord([job.si().set(task_id=id) for id in members], job.si())).delay()
+    stack.saw(first.id, "holding")
+    stack.ledger.kill()
+    stack.open(first.id)
+    wait_until(lambda: f"{first.id}] raised" in worker.logs())
+    worker.kill()
+    stack.ledger.restart()
+    stack.worker()
+    bt.cancel(recovered(body).id)
+    for id in (*members, body.id):
+        assert stack.settled(id).state == "failed"
+        with pytest.raises(ValueError, match="boom"):
+            stack.app.AsyncResult(id).get(timeout=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "state"), [("TEST_REFUSE", "unknown"), ("TEST_KILL_AFTER_RECORDING", "cancelled")]
+)
+def test_a_chord_that_was_half_sent_in_an_outage_does_not_hang(apart, fault, state):
+    stack, (sent, unsent, body) = apart(*MODULES), (uuid() for _ in range(3))
+    stack.worker(env={fault: unsent})
+    members = [job.si().set(task_id=id, queue=stack.idle_queue) for id in (sent, unsent)]
+    sender = sends_later.delay(chord(members, job.si().set(task_id=body)))
+    stack.saw(sender, "holding")
+    stack.ledger.kill()
+    stack.open(sender)
+    stack.saw(sender, "cleanup") if state == "unknown" else stack.saw(unsent, "killed")
+    stack.ledger.restart()
+    stack.worker("-Q", stack.idle_queue)
+    stack.saw(sent, "cleanup")
+    if state == "cancelled":
+        bt.cancel(recovered(stack.app.AsyncResult(body)).id)
+    assert stack.settled(body).state == state
+    assert stack.app.AsyncResult(body).ready()

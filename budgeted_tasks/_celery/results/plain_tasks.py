@@ -84,14 +84,16 @@ def _mark(
         request.chain = None  # It has failed to store its result, and its chain goes on.
     message = dict(vars(request))
     row = _keep(binding, message, result) if state == "failed" and messages.keeps(message) else None
-    spared = bool(state == "failed" and request.chain and _next_has_ended(binding, message, result))
+    spared = bool(
+        state == "failed" and request.chain and _is_next_step_spared(binding, message, result)
+    )
     if spared:
         request.chain = None  # That step has its own ending, or was sent and will have one.
     try:
         marked = mark()
     except Exception as error:
         if state == "failed":  # Celery gives up on it, but the steps after it must still end.
-            unmarked = outage_retry.is_outage(error)
+            unmarked = spared or outage_retry.is_outage(error)
             binding.backlog.later(partial(_plain_ended, binding, state, message, result, unmarked))
         raise
     hooks.guarded(_plain_ended, binding, state, message, result, spared)
@@ -124,7 +126,7 @@ def _keep(binding: Binding, message: Message, error: Any) -> Send | None:
         return None
 
 
-def _next_has_ended(binding: Binding, message: Message, error: Any) -> bool:
+def _is_next_step_spared(binding: Binding, message: Message, error: Any) -> bool:
     """The next step answers for the rest, and a cancel or a deadline may end it at any moment. So
     it takes the failure in the ledger before any caller can see that."""
     rest = canvas.rest_of(message)

@@ -102,6 +102,21 @@ class Settlement:
             self.send.deaths or stored.is_value(self._app, self.send.name, found, self._fallback)
         )
 
+    def earlier_result(self) -> Stored | None:
+        """Celery gives a plain task's failure to the steps after it, but not to a group's members
+        or to links. For those it is stored now, if it came before their own ending."""
+        app, send, parent = self._app, self.send, self.message.get("parent_id")
+        found = stored.read(app, send.name, send.id)
+        if found or not (parent and send.is_unsent and canvas.is_rest(self.message)):
+            return found
+        ended = stored.ending_since(app, send.name, parent, send.created)
+        if not ended or ended.state != "failed":
+            return None
+        is_later = stored.ending_since(app, send.name, parent, send.ending.at)
+        if found := None if is_later else stored.read(app, send.name, parent):
+            self._store_as(self.message, states.FAILURE, found.result)
+        return found
+
     def release(self) -> None:
         ending = self._ending
         if ending.state != "completed" or ending.cause == "cut":
@@ -160,6 +175,7 @@ class Settlement:
             rest = canvas.rest_of({"chain": [member]})
             if rest and rest["id"] not in taken:
                 serializer = kept.serializer_of(self._app, self.message)
+                rest = {**rest, "parent_id": self.message.get("parent_id")}
                 copy = kept.keep_rest(self._app, rest, self.message, serializer)
                 self._binding.ledger.expose(tag_of(rest["id"]), self.send.send, copy)
 
@@ -235,15 +251,18 @@ class Settlement:
                 self.store({**waiter, "id": step.id, "group": options.get("group_id")}, error)
 
     def store(self, message: Message, error: BaseException) -> None:
-        task, ignored = registry(self._app).get(message["task"]), message.get("ignore_result")
-        if task is not None:
-            ignored = (ignored or task.ignore_result) and not task.store_errors_even_if_ignored
-        state, result = self.state, error
         # `get()` on a chord raises any member's error, so a fallback must stand as a success.
         # A chord that polls its members also raises the errors of their earlier steps.
         stands_in = message["id"] == self.end.id or not self._backend.supports_native_join
         if self._fallback is not NO_FALLBACK and stands_in and message["id"] not in self._links:
-            state, result = states.SUCCESS, self._fallback
+            self._store_as(message, states.SUCCESS, self._fallback)
+        else:
+            self._store_as(message, self.state, error)
+
+    def _store_as(self, message: Message, state: str, result: Any) -> None:
+        task, ignored = registry(self._app).get(message["task"]), message.get("ignore_result")
+        if task is not None:
+            ignored = (ignored or task.ignore_result) and not task.store_errors_even_if_ignored
         if ignored:
             return
         with self._not_repeated():

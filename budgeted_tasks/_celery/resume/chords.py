@@ -17,7 +17,7 @@ from ..._ledger.reopening import Chord, Member, Resumption
 from ..._scopes.lineage import tag_of
 from ..patches import chords as patches
 from ..results import stored
-from ..send import canvas, kept, messages, polling
+from ..send import canvas, kept, messages, recording
 from ..send.canvas import End
 from ..worker import hooks
 from .reach import Head, NotYet, Reach, Refused, has_outlived_its_workflow, is_stopped
@@ -141,7 +141,7 @@ class Rejoining:
         if not patches.counts_members(self._backend):
             binding, member = self._reach.binding, self._head.resumed(how)
             serializer = kept.serializer_of(self._app, member)
-            polling.expose_body(binding, self.end.chord, member, serializer, self.task.send)
+            recording.expose_body(binding, self.end.chord, member, serializer, self.task.send)
 
     def _as_result(self, member: Member) -> Any:
         if isinstance(member, str):

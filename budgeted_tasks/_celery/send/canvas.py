@@ -231,15 +231,24 @@ def rest_of(message: Message) -> Message | None:
 
 
 def rests_of(message: Message) -> list[Message]:
-    """As `rest_of`, with one more for each of the task's links."""
+    """As `rest_of`, with one more for each of the task's links. Each names the task as its parent,
+    unless it is a chord's body."""
     links = ({"chain": [link]} for link in message.get("callbacks") or ())
-    return [rest for each in (message, *links) if (rest := rest_of(each))]
+    return [
+        {**rest, "parent_id": message["id"] if each.get("chain") else None}
+        for each in (message, *links)
+        if (rest := rest_of(each))
+    ]
+
+
+def is_rest(message: Message) -> bool:
+    rest = rest_of(message)
+    return bool(rest and rest["id"] == message["id"])
 
 
 def members_beside(message: Message) -> Iterator[Signature]:
     """In a message from `rest_of`: the other members, which do not wait on it."""
-    rest = rest_of(message)
-    signature = rest["chain"][-1] if rest and rest["id"] == message["id"] else {}
+    signature = message["chain"][-1] if message.get("chain") and is_rest(message) else {}
     while signature.get("subtask_type") in ("chain", "group", "chord") and members_of(signature):
         members = members_of(signature)
         *others, signature = members[:1] if signature["subtask_type"] == "chain" else members

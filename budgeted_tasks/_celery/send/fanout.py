@@ -10,7 +10,7 @@ from celery.result import ResultSet
 
 from ..._engine import header
 from ..._ledger.connection import LedgerUnavailable
-from ..._ledger.records import Fields
+from ..._ledger.records import Fields, Kept
 from ..._ledger.reopening import Chord, Member, Reopening
 from ..._scopes import clock
 from ..._scopes.lineage import NOTHING, tag_of
@@ -42,6 +42,8 @@ class Fanout:
         self.recorded: set[str] = set()
         self.polls, self.once = Polls(binding), Once(binding, self.token)
         self._chords: list[Fields] = []
+        #: By group, the chords that could not be guarded, since the ledger was down.
+        self._unguarded: dict[str | None, tuple[Fields, Kept | None]] = {}
         #: By group, the chords that a resume may have to join again; those with a kept message.
         self._to_list: dict[str | None, Chord] = {}
         self._keeping: set[str | None] = set()
@@ -81,16 +83,28 @@ class Fanout:
             keep = Reopening(self._binding.ledger).keep_members
             self._binding.backlog.insist(partial(keep, chord, list(map(_member, members))))
 
-    def guard(self, end: canvas.End, message: Message, serializer: str) -> None:
-        """Have a reaper end the chord's body, unless this process says that it is still at it."""
+    def _guard_of(
+        self, end: canvas.End, message: Message, serializer: str
+    ) -> tuple[Fields, Kept | None]:
         app, ledger, id = self._binding.app, self._binding.ledger, str(end.group)
         chord: Fields = {"id": id, "tag": tag_of(id), "name": UNLOCK}
         chord["route"] = row_route(ledger.app, messages.route_of(app, message).get("routing_key"))
         member = {"id": id, "task": UNLOCK, "chord": end.chord, header.NAME: message[header.NAME]}
-        copy = kept.keep_rest(app, member, message, serializer)
+        return chord, kept.keep_rest(app, member, message, serializer)
+
+    def guard_later(self, end: canvas.End, message: Message, serializer: str) -> None:
+        """If this process does not get to send all the members, it says so when it can."""
+        if end.group not in self._unguarded:
+            self._unguarded[end.group] = self._guard_of(end, message, serializer)
+
+    def guard(self, end: canvas.End, message: Message, serializer: str) -> None:
+        """Have a reaper end the chord's body, unless this process says that it is still at it."""
+        ledger, (chord, copy) = self._binding.ledger, self._guard_of(end, message, serializer)
         self._chords.append(chord)
-        with suppress(LedgerUnavailable):
+        try:
             ledger.guard(chord, self.token, 6 * ledger.lease, copy, _UNSENT)
+        except LedgerUnavailable:
+            self._unguarded[end.group] = chord, copy
         if self._alarm is None:
             self._renew_later()
 
@@ -114,6 +128,9 @@ class Fanout:
             self._binding.backlog.insist(
                 partial(self._binding.ledger.guard, chord, self.token, delay)
             )
+        for chord, copy in self._unguarded.values() if delay == 0 else ():
+            guard = self._binding.ledger.guard
+            self._binding.soon(partial(guard, chord, self.token, delay, copy, _UNSENT))
 
 
 def _member(result: Any) -> Member:

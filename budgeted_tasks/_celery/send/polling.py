@@ -7,9 +7,8 @@ token and touches no other send of the body's id, and a chord that is refused ha
 from collections.abc import Callable
 from typing import Any
 
-from ..._scopes.lineage import tag_of
 from ..binding import Binding
-from . import canvas, kept, messages, recording
+from . import messages, recording
 from .canvas import Message
 
 
@@ -34,13 +33,6 @@ class Polls:
     def send(self) -> None:
         while self._held:
             body, send = self._held.pop(0)
-            if self._member and self._binding.server:
-                expose_body(self._binding, body, *self._member, self.token)
+            if self._member and self._binding.server:  # The poll is a plain task, and can be lost.
+                recording.expose_body(self._binding, body, *self._member, self.token)
             send()
-
-
-def expose_body(binding: Binding, body: Any, member: Message, serializer: str, token: str) -> None:
-    """The poll is a plain task, and can be lost. A cancel or a deadline then ends the body."""
-    if rest := canvas.rest_of({"chord": body}):
-        follows = kept.keep_rest(binding.app, rest, member, serializer)
-        recording.expose(binding, tag_of(rest["id"]), token, follows)

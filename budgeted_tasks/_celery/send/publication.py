@@ -228,6 +228,8 @@ class Publication:
         self._note()
         self.sent = self.sent._replace(unrecorded=True)
         message[header.NAME] = header.encode(self.sent)
+        if self._fanout and opens and opens.chord:
+            self._fanout.guard_later(opens, message, self._serializer)
         self.doubtful = not plain and not self._detached
         logger.warning(
             "%s[%s] gets its record when it starts. %s",

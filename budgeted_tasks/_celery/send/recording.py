@@ -131,6 +131,13 @@ def expose(binding: Binding, tag: str, token: str, rest: Kept | None) -> None:
         binding.soon(call)
 
 
+def expose_body(binding: Binding, body: Any, member: Message, serializer: str, token: str) -> None:
+    """For a chord that may never send its body. A cancel or a deadline then ends that directly."""
+    if rest := canvas.rest_of({"chord": body}):
+        follows = kept.keep_rest(binding.app, rest, member, serializer)
+        expose(binding, tag_of(rest["id"]), token, follows)
+
+
 class Delivery:
     """A message that has reached a worker."""
 
@@ -183,3 +190,6 @@ class Delivery:
         sending = Sending(binding.queue, task, manner, *waiting)
         if sending.record(kept.keep(binding.app, message, self._serializer)).verdict == "send":
             Settling(binding.queue, sending.claim_ids())
+        # Nothing would show it if its sender had died before it sent a chord's other members.
+        for end in canvas.chords_around(message) if sent.unrecorded else ():
+            expose_body(binding, end.chord, message, self._serializer, sent.send)

@@ -12,7 +12,8 @@ elseif is_live and not (row.attempts or row.resumed) and row.try == 0 then
   -- It was sent in an outage, and its row would keep its job live.
   remove(row)
   if args.found and row.job and args.outcome.state ~= 'completed' then
-    as_plain_step(row, {plain_in = row.job, state = args.outcome.state}, RETENTION)
+    call('HSET', PREFIX .. 'c:' .. row.job, 'found ' .. row.tag, args.outcome.state)
+    outlast(PREFIX .. 'c:' .. row.job, RETENTION)
   end
 end
 return reply({})

@@ -190,7 +190,11 @@ local function leave_to_celery()
   if row.chain then lead_to(row.chain, row.tag, ttl_of(row)) end
   if row.resumed then call('SET', PREFIX .. 'q:' .. row.tag, row.resumed, 'PX', ttl_of(row)) end
   if row.joins then call('DEL', PREFIX .. 'h:' .. row.tag) end
-  if filed[row] then remove(row) end
+  if filed[row] then
+    remove(row)
+  elseif row.job and how == 'step' then
+    forget_found(row, row.job)
+  end
   return answer('send')
 end
 

@@ -129,11 +129,19 @@ local function in_job(row, place, ttl)
 end
 
 -- A plain step is not among a job's tasks, and has a row only until it is sent. Till then it keeps
--- its job live, and if it is stopped instead, the job has not completed.
+-- its job live, and if it is stopped instead, the job has not completed. An ending that was only found
+-- in the result backend counts until the step has a row again, or is sent.
+local function forget_found(row, job)
+  call('HDEL', PREFIX .. 'c:' .. job, 'found ' .. row.tag)
+end
+
 local function as_plain_step(row, place, ttl)
   local key, field = PREFIX .. 'c:' .. place.plain_in, 'plain ' .. place.state
   if ttl or call('HEXISTS', key, field) == 1 then call('HINCRBY', key, field, ttl and 1 or -1) end
-  if ttl then outlast(key, ttl) end
+  if ttl then
+    forget_found(row, place.plain_in)
+    outlast(key, ttl)
+  end
   if place.state == 'queued' then index(row, 'plain:' .. place.plain_in, ttl) end
   notify(place.plain_in)
 end
