@@ -26,7 +26,8 @@ from .header import Header
 from .ladder import Ladder
 from .lease import Lease
 from .lines import Line
-from .queue import Queue
+from .queue import Queue, Witness
+from .settling import Settling
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -240,6 +241,9 @@ class Attempt:
         if self.finished and verdict is None:
             self._line.tell("unrecorded", self.id, told, at, report)
         return verdict in ("done", None), send
+
+    def settle(self, send: Send, witness: Witness) -> Settling:
+        return Settling(self.queue, [send], witness, partial(self._line.tell, "settled", self.id))
 
     def died(self) -> None:
         """Something has been raised that ends the thread, in a pool that would not say so."""

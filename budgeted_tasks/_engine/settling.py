@@ -1,14 +1,14 @@
 """The one way into settling, for every ending, from any cause and in any process."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from .._ledger.connection import LedgerUnavailable
 from .._ledger.exchanges import Settled
-from .._ledger.records import Send
+from .._ledger.records import Json, Send
 from .._scopes import clock
 from .._scopes.critical import critical
 from . import endings
@@ -28,11 +28,20 @@ class Settling:
 
     If a worker holds them, `finish` must follow for each of `released`. Otherwise this is a
     caller's process, which only saves its callers the wait for a worker.
+
+    A pool process gives `leave_to_worker` what it cannot tell the ledger. Its worker would
+    otherwise take the rows for forgotten, and have their hooks called again.
     """
 
     @critical
-    def __init__(self, queue: Queue, sends: Sequence[Send], witness: Witness = _UNSEEN) -> None:
-        self._queue, self._began = queue, clock.now()
+    def __init__(
+        self,
+        queue: Queue,
+        sends: Sequence[Send],
+        witness: Witness = _UNSEEN,
+        leave_to_worker: Callable[[list[Json]], None] | None = None,
+    ) -> None:
+        self._queue, self._began, self._leave_to_worker = queue, clock.now(), leave_to_worker
         self._holder = sends[0].holder if sends else None
         self.released: list[Settlement] = []
         over = [settled for send in sends if (settled := self._advance(send, witness))]
@@ -125,5 +134,12 @@ class Settling:
         return now is None or now.holder == send.holder
 
     def _let_go(self, settled: Sequence[Settled]) -> None:
-        if settled:
-            self._queue.backlog.insist(partial(self._queue.ledger.settled, self._holder, settled))
+        call = partial(self._queue.ledger.settled, self._holder, settled)
+        try:
+            if settled:
+                call()
+        except LedgerUnavailable:
+            if self._leave_to_worker:
+                self._leave_to_worker([each.as_json() for each in settled])
+            else:
+                self._queue.backlog.later(call)

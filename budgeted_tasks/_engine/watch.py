@@ -109,6 +109,12 @@ class Watch:
         elif kind == "unrecorded":
             self.returned = True
             self._presence.queue.backlog.later(partial(self._finish, self.lease, *details))
+        elif kind == "settled":
+            self._presence.queue.backlog.later(partial(self._settled, *details))
+
+    def _settled(self, rows: list[Json]) -> None:
+        """It keeps the watch alive, as `_finish` does."""
+        self._presence.queue.ledger.settled_as_json(self._presence.id, rows)
 
     def _finish(self, lease: Lease, ending: Json, at: int, report: str | None) -> None:
         """While this call waits, it keeps the watch alive, and so the row from seeming a stray."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .records import Ending, News, Send, Ticket
+from .records import Ending, Json, News, Send, Ticket, ms, present
 
 How = Literal["call", "step", "retry", "resend", "seen"]
 
@@ -138,3 +138,14 @@ class Settled(NamedTuple):
     again: float | None = None
     #: The state that the result backend has proved in place of its outcome.
     state: str | None = None
+
+    def as_json(self) -> Json:
+        send = self.send
+        return present(
+            tag=send.tag,
+            send=send.send,
+            phase=send.phase,
+            at=send.outcome and send.outcome.at,
+            again=None if self.again is None else ms(self.again),
+            state=self.state,
+        )

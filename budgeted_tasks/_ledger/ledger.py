@@ -341,17 +341,9 @@ class Ledger:
         self._about("plain_ended", tag=tag, send=send, outcome=ending.as_json(), found=found)
 
     def settled(self, worker: str | None, settled: Sequence[Settled]) -> None:
-        rows = [
-            present(
-                tag=send.tag,
-                send=send.send,
-                phase=send.phase,
-                at=send.outcome and send.outcome.at,
-                again=None if again is None else ms(again),
-                state=state,
-            )
-            for send, again, state in settled
-        ]
+        self.settled_as_json(worker, [each.as_json() for each in settled])
+
+    def settled_as_json(self, worker: str | None, rows: Sequence[Json]) -> None:
         parts = self.partitions.split(rows, lambda row: row["tag"])
         self.partitions.each(
             lambda at: self._run(at, "settled", worker=worker, rows=parts[at]), parts

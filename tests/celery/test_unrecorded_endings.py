@@ -12,7 +12,7 @@ from celery.exceptions import ChordError
 import budgeted_tasks as bt
 from tests.celery.faults import MODULES
 from tests.celery.reusing import answer, named
-from tests.celery.tasks import errback, job, plain
+from tests.celery.tasks import errback, hooked, job, plain
 from tests.celery.test_outages import apart, recovered  # noqa: F401
 from tests.harness import wait_until
 
@@ -78,3 +78,12 @@ def test_a_body_that_a_worker_sends_for_a_plain_member_is_of_its_workflow(new_st
     stack.open("mended")
     assert answer(stack, body.id) == "done"
     assert 3000 < stack.saw(body, "started")["remaining"] < 3600
+
+
+def test_hooks_run_once_if_only_their_pool_process_loses_redis_afterwards(new_stack):
+    stack = new_stack(*MODULES, budget_lease=1)
+    stack.worker(env={"TEST_CUT_POOL_AT": '"phase":"settling"'})
+    result = hooked.delay()
+    stack.saw("link", "cut")
+    assert stack.settled(result).state == "completed"
+    assert stack.events(result).count("on_outcome") == 1

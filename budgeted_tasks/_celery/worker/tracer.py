@@ -238,7 +238,7 @@ class Trace:
         if send is None:
             hooks.guarded(self._release_unrecorded, ending, own)
         elif counted:
-            self._settling = Settling(self._binding.queue, [send], self._witness(send, own))
+            self._settling = attempt.settle(send, self._witness(send, own))
         settlement = self._settling and next(iter(self._settling.released), None)
         if not isinstance(settlement, Settlement) or not settlement.send.has_id:
             return self._stand_aside(ending.state)
@@ -342,7 +342,7 @@ class Trace:
 
     def _record(self, ending: Ending, result: Result | None = None) -> Ending | None:
         """Record a return, a failure or a requeue, now that the result backend holds it."""
-        attempt, queue = self.attempt, self._binding.queue
+        attempt = self.attempt
         settled = ending is endings.COMPLETED or (
             ending.traced and not messages.has_waiters(self.message)
         )
@@ -357,7 +357,7 @@ class Trace:
                 # two more. It would take the message back, and keep it until the worker has exited.
                 time.sleep(3.2 if self._briefing.pool == "gevent" else 1.2)
             error = self._error if send.outcome and send.outcome.state == "failed" else None
-            self._settling = Settling(queue, [send], self._witness(send, error))
+            self._settling = attempt.settle(send, self._witness(send, error))
         elif send.outcome and not send.aside:
             logs.observe(send)
         return send.outcome
