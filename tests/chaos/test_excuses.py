@@ -87,6 +87,14 @@ def test_a_running_task_is_lost_with_its_worker(site):
     assert site.is_lost()
 
 
+def test_the_state_of_a_task_that_has_ended_is_lost_if_redis_evicts_it(site):
+    site.worker()
+    site.send("echo", 1)
+    wait_until(lambda: site.state() == "SUCCESS")
+    site.redis.client.config_set("maxmemory-policy", "volatile-lru", "maxmemory", 1)
+    wait_until(site.is_lost)
+
+
 def test_a_task_that_ends_its_thread_is_lost(site):
     site.start_worker("-P", "threads", "-c", 1)
     site.send("exits")

@@ -235,6 +235,9 @@ class Settlement:
     def is_own_fallback(self, stored):
         return False
 
+    def earlier_result(self):
+        return self._queue.stored(self.send.name, self.send.id)
+
     def release(self):
         queue, send, message, ending = self._queue, self.send, self._message, self.send.ending
         if ending.state == "completed":
