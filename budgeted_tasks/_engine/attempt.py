@@ -27,7 +27,7 @@ from .ladder import Ladder
 from .lease import Lease
 from .lines import Line
 from .queue import Queue, Witness
-from .settling import Settling
+from .settling import Settling, as_it_stands
 
 logger = logging.getLogger("budgeted_tasks")
 
@@ -68,6 +68,8 @@ class Attempt:
     draining_since = math.inf
     #: Whether `finish` has been called, and whether its body is over.
     finished = returned = False
+    #: The ending that it settles, and since when.
+    settles: tuple[Send, float] | None = None
     _dirty = _reported = _armed = False
     _reported_at = -math.inf
     _safe_reported: float | None = None
@@ -134,8 +136,8 @@ class Attempt:
         result, error, journal = None, None, self.run.journal
         current.set(self.root)
         try:
-            if not self._is_young:
-                self._stop_if_overtaken()
+            if self.is_overtaken():
+                self.root.check()
             with letting_go(self.root):
                 result = self.ladder.run_body(partial(journal.run, body) if journal else body)
         except (Exception, Stopped, BaseExceptionGroup) as raised:
@@ -175,13 +177,15 @@ class Attempt:
         """Only an attempt that has run for a while can have been taken for dead unawares."""
         return clock.now() < self._confirmed_at + self.queue.ledger.lease / 2
 
-    def _stop_if_overtaken(self) -> None:
+    def is_overtaken(self) -> bool:
         """It has stalled since it asked to start, and another attempt may have done its work."""
-        if self._confirmed_at != -math.inf and self.queue.ledger.connection.answers():
+        has_stalled = not self._is_young and self._confirmed_at != -math.inf
+        if has_stalled and self.queue.ledger.connection.answers():
             with suppress(LedgerUnavailable):
                 if (news := self.lease.check()).lost and not news.late:
                     self.hear(news)
-                    self.root.check()
+                    return True
+        return False
 
     def has_the_say(self) -> bool:
         """Whether its ending will be the task's, as far as the ledger can tell now."""
@@ -243,7 +247,16 @@ class Attempt:
         return verdict in ("done", None), send
 
     def settle(self, send: Send, witness: Witness) -> Settling:
+        self.settles = send, clock.now()
         return Settling(self.queue, [send], witness, partial(self._line.tell, "settled", self.id))
+
+    def may_store_its_ending(self) -> bool:
+        """Whether the ending that it settles is still its id's, as far as the ledger can tell."""
+        with suppress(LedgerUnavailable):
+            if self.settles and not self.queue.ledger.connection.hangs:
+                send = as_it_stands(self.queue, *self.settles)
+                return bool(send and not send.aside)
+        return True
 
     def died(self) -> None:
         """Something has been raised that ends the thread, in a pool that would not say so."""

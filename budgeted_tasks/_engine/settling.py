@@ -23,6 +23,18 @@ _OTHERS = 600.0
 _UNSEEN = Witness()
 
 
+def as_it_stands(queue: Queue, send: Send, since: float) -> Send | None:
+    """A send whose ending this process took up at `since`, or `None` if it has stalled meanwhile,
+    and a resume or a late attempt has undone that ending."""
+    is_late = clock.now() >= since + queue.ledger.lease / 2
+    now = queue.ledger.reread(send) if is_late else None
+    if now is None:
+        return send
+    if now.outcome is None or now.outcome.at != send.ending.at:
+        return None
+    return replace(send, aside=True) if now.aside else send  # A new send has waited no longer.
+
+
 class Settling:
     """Releases the callers of sends that the ledger has just given to this process.
 
@@ -66,9 +78,8 @@ class Settling:
             if send.phase == "resending":
                 queue.resend(send)
                 return Settled(send)
-            if self._is_late and (now := queue.ledger.reread(send)) and now.aside:
-                send = replace(send, aside=True)  # A new send has waited no longer for the id.
-            return self._release(send, witness)
+            standing = as_it_stands(queue, send, self._began)
+            return self._release(standing, witness) if standing else None
         except Exception:
             level = logging.ERROR if self._holder else logging.WARNING
             logger.log(level, "%s is left to be settled later", send, exc_info=True)

@@ -1,10 +1,12 @@
 """Tasks that pause at a chosen Redis call after their body, or lose that call's reply."""
 
+import os
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from celery import shared_task
+from celery import shared_task, signals
+from celery.backends.redis import RedisBackend
 from redis.connection import AbstractConnection
 from redis.exceptions import ConnectionError
 
@@ -114,3 +116,40 @@ def _pause_at_first(self, id, *_):
 )
 def slow_to_begin():
     note("started")
+
+
+@shared_task(base=bt.BudgetedTask, bind=True, name="pauses_storing_its_stop", resumable=True)
+def pauses_storing_its_stop(self, store):
+    """At the write of its failure that has this number, from 0."""
+    if bt.status(self.request.id).attempts > 1:
+        hold()
+        return "resumed"
+    send, stores = AbstractConnection.send_packed_command, iter(range(1000))
+
+    def pause_and_send(connection, command, *args, **kwargs):
+        if b'"status": "FAILURE"' in b"".join(command) and next(stores) == store:
+            _pause(self.request.id, connection, command)
+        return send(connection, command, *args, **kwargs)
+
+    AbstractConnection.send_packed_command = pause_and_send
+    hold("never")
+
+
+def pause_at_the_first_call_to_the_backend():
+    get, delete = RedisBackend.get, RedisBackend.delete
+
+    def pausing(call):
+        def pause_and_call(backend, key):
+            RedisBackend.get, RedisBackend.delete = get, delete
+            _pause(key.decode().removeprefix("celery-task-meta-"), None, None)
+            return call(backend, key)
+
+        return pause_and_call
+
+    RedisBackend.get, RedisBackend.delete = pausing(get), pausing(delete)
+
+
+if "TEST_PAUSE_AT_BACKEND" in os.environ:
+    signals.worker_process_init.connect(
+        lambda **_: pause_at_the_first_call_to_the_backend(), weak=False
+    )

@@ -10,9 +10,10 @@ from celery import chord
 import budgeted_tasks as bt
 from budgeted_tasks._engine.presence import Presence
 from budgeted_tasks._engine.reaper import Reaper
-from tests.celery.faults import MODULES, holds_the_gil
+from tests.celery.faults import MODULES, holds_the_gil, resumable
 from tests.celery.pausing import (
     keeps_showing_progress,
+    pauses_storing_its_stop,
     pauses_storing_retry,
     shows_progress,
     slow_to_begin,
@@ -217,6 +218,45 @@ def test_an_attempt_that_stalls_before_its_body_does_not_repeat_what_another_has
     frozen.kill("SIGCONT")
     wait_until(lambda: f"{result.id}] ignored" in frozen.logs())
     assert stack.events(result) == ["paused", "started"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", [0, 1], ids=["ours", "celery's"])
+def test_a_stop_is_not_stored_after_a_stall_in_which_its_task_was_resumed(new_stack, store):
+    stack = new_stack("tests.celery.pausing", kind="redis", budget_lease=LEASE)
+    frozen = stack.worker(concurrency=1)
+    result = pauses_storing_its_stop.apply_async([store], budget=2)
+    stack.saw(result, "paused")
+    frozen.kill("SIGSTOP")
+    stack.worker(concurrency=1)
+    assert stack.settled(result).state == "timed_out"
+    bt.resume(result.id, budget="1h")
+    stack.saw(result, "holding", times=2)
+    stack.open(f"{result.id}-call")
+    frozen.kill("SIGCONT")
+    frozen.assert_log_exists(f"{result.id}] raised")
+    assert not stack.app.AsyncResult(result.id).ready()
+    stack.open(result)
+    assert answer(stack, result.id) == "resumed"
+
+
+@pytest.mark.slow
+def test_an_attempt_that_stalls_at_its_start_does_not_delete_the_next_ones_result(new_stack):
+    stack = new_stack(*MODULES, "tests.celery.pausing", kind="redis", budget_lease=LEASE)
+    stack.worker("-Q", stack.idle_queue, concurrency=1)
+    result = resumable.delay()
+    bt.cancel(result.id)
+    stack.settled(result)
+    bt.resume(result.id)
+    frozen = stack.worker(concurrency=1, env={"TEST_PAUSE_AT_BACKEND": "1"})
+    stack.saw(result, "paused")
+    frozen.kill("SIGSTOP")
+    stack.worker(concurrency=1)
+    assert stack.settled(result).state == "completed"
+    stack.open(f"{result.id}-call")
+    frozen.kill("SIGCONT")
+    wait_until(lambda: stack.row(result).late)
+    assert stack.app.AsyncResult(result.id).state == "SUCCESS"
 
 
 def test_a_pool_process_that_outlives_its_worker_stops_its_task(new_stack):

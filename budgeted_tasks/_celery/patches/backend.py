@@ -71,10 +71,14 @@ def store_on_condition(
         if holds is None:
             return stock(key, value, state)
 
+        # From Celery 5.7 on, a failure may have an expiry of its own.
+        own = getattr(backend, "failure_expires", None) if state == states.FAILURE else None
+        expires = backend.expires if own is None else own
+
         def write(pipe: Any) -> None:  # It is called again if the key changes meanwhile.
             pipe.multi()
             if holds():
-                pipe.set(key, value, ex=backend.expires or None)
+                pipe.set(key, value, ex=expires or None)
                 pipe.publish(key, value)
             try:
                 pipe.execute()

@@ -1,6 +1,7 @@
 """STARTED, RETRY and the states of `update_state` are stored only while the attempt's ending will
 be the task's. Otherwise one could land on the task's final state, with nothing to follow it, and
-`get()` would wait for ever."""
+`get()` would wait for ever. Likewise, an attempt stores a stop only while that is its id's ending.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,9 +23,10 @@ def adapt_backend(binding: Binding, backend: Any) -> None:
 
 
 def _condition(binding: Binding, id: str, state: str) -> Callable[[], bool] | None:
-    if state in states.READY_STATES:
-        return None
     trace = inheritance.running.get()  # A thread that the task has started has none.
+    if state in states.READY_STATES:
+        is_own = trace and trace.id == id and trace.attempt.settles
+        return trace.attempt.may_store_its_ending if trace and is_own else None
     attempts = [trace.attempt] if trace else reversed(binding.attempts())
     return next((each.has_the_say for each in attempts if each.run.task_id == id), None)
 

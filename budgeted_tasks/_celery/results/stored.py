@@ -1,7 +1,7 @@
 """Reads and clears entries of the result backend."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ from celery import Celery, states
 from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
 from celery.exceptions import SoftTimeLimitExceeded
-from kombu.exceptions import EncodeError
+from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils import json
 
 from ..._engine.queue import Stored
@@ -114,3 +114,12 @@ def forget(app: Celery, name: str, ids: Sequence[str]) -> None:
     with suppress(NotImplementedError):
         patches.forget_all(backend, ids)
     patches.drop_buffered(backend, ids)
+
+
+def forget_unless(app: Celery, name: str, id: str, is_late: Callable[[], bool]) -> None:
+    """It asks last of all, since a process that has stalled would delete a later result."""
+    with suppress(DecodeError):
+        if _entry(app, name, id) is None:
+            return
+    if not is_late():
+        forget(app, name, [id])

@@ -30,7 +30,7 @@ from ..binding import Binding, binding_of
 from ..patches import task as patches
 from ..results import fallbacks, outage_retry
 from ..results.settlement import Settlement
-from ..results.stored import is_read_by_id, unstored
+from ..results.stored import forget_unless, is_read_by_id, unstored
 from ..send import kept, messages
 from ..send.handover import Handover
 from ..send.inheritance import running
@@ -148,7 +148,7 @@ class Trace:
     def _open(self, start: Start) -> None:
         task, briefing = self.task, self._briefing
         if start.follows:  # Celery would never overwrite an earlier send's SUCCESS.
-            hooks.guarded(self._binding.queue.forget, task.name, [self.id])
+            hooks.guarded(forget_unless, task.app, task.name, self.id, self.attempt.is_overtaken)
         if start.send and kept.falls_short(start.kept, task, self.message):
             # Its sender knew the task as it used to be.
             self._binding.backlog.insist(partial(self.attempt.lease.park, only_keep=True))
