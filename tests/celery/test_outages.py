@@ -14,7 +14,7 @@ from budgeted_tasks._ledger.records import Ending
 from budgeted_tasks._scopes.lineage import tag_of
 from tests.celery.faults import MODULES, resumable, sends_later, takes_nothing, unstorable
 from tests.celery.pausing import keeps_showing_progress
-from tests.celery.tasks import hooked, job, late, plain
+from tests.celery.tasks import errback, hooked, job, late, plain
 from tests.chaos import relay
 from tests.harness import Process, Redis, Sentinel, free_port, wait_until
 from tests.resuming import workflows
@@ -569,3 +569,22 @@ def test_a_chord_that_was_half_sent_in_an_outage_does_not_hang(apart, fault, sta
         bt.cancel(recovered(stack.app.AsyncResult(body)).id)
     assert stack.settled(body).state == state
     assert stack.app.AsyncResult(body).ready()
+
+
+@pytest.mark.slow
+def test_a_chord_that_was_sent_whole_in_an_outage_is_left_alone_if_the_next_is_not(apart):
+    stack, (body, other, refused) = apart(*MODULES), (uuid() for _ in range(3))
+    stack.worker(env={"TEST_REFUSE": refused}, concurrency=3)
+    whole = chord([plain.si(), plain.si()], plain.si().set(task_id=body).on_error(errback.s()))
+    half = chord([job.si(), job.si().set(task_id=refused)], job.si().set(task_id=other))
+    with bt.budget("10m"):
+        sender = sends_later.delay(group(whole, half))
+    stack.saw(sender, "holding")
+    stack.ledger.kill()
+    stack.open(sender)
+    stack.saw(sender, "cleanup")
+    stack.saw(body, "cleanup")
+    stack.ledger.restart()
+    recovered(stack.app.AsyncResult(other))
+    assert stack.settled(other).state == "unknown"
+    assert bt.status(body) is None

@@ -7,6 +7,7 @@ from celery import chord, group
 
 import budgeted_tasks as bt
 from tests.celery.tasks import job, mail, optional, plain
+from tests.harness import wait_until
 
 
 def sent_by(stack, parent, times=1):
@@ -138,3 +139,13 @@ def test_a_cancel_holds_for_a_replacement_that_has_a_used_id(stack, shape):
     stack.open(result)
     assert stack.reaches(result).state == "cancelled"
     assert len(stack.notes(used, "started")) == 1
+
+
+@pytest.mark.slow
+def test_a_replaced_subtask_that_is_cancelled_does_not_take_its_senders_failure(stack):
+    id = str(uuid.uuid4())
+    new = chord([plain.si().set(queue=stack.idle_queue) for _ in range(2)], job.si())
+    stack.settled(job.delay("send", job.si("replace", new).set(task_id=id), None, "fail"))
+    wait_until(lambda: (row := stack.row(id)).is_unsent and row.phase == "waiting" and row.kept)
+    bt.cancel(id)
+    assert stack.settled(id).state == "cancelled"

@@ -236,6 +236,19 @@ def test_a_send_that_lost_its_id_is_not_shed_until_its_message_has_come(new_stac
 
 
 @pytest.mark.slow
+def test_a_send_that_was_passed_over_after_its_message_had_come_is_shed(new_stack):
+    stack, id = new_stack(budget_lease=1), uuid()
+    stack.worker(concurrency=3)
+    job.apply_async(["block"], task_id=id)
+    stack.saw(id, "holding")
+    job.apply_async(task_id=id)
+    wait_until(lambda: any(b'"copy"' in at.get(key) for key, at in stack.keys("s:*").items()))
+    job.apply_async(task_id=id)
+    stack.open(id)
+    wait_until(lambda: not shed_all(stack))
+
+
+@pytest.mark.slow
 def test_a_cancel_finds_a_plain_step_whose_id_an_earlier_chain_had_that_was_shed(new_stack):
     stack, id = new_stack(budget_lease=1), uuid()
     stack.worker()

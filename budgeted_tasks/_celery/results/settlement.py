@@ -107,7 +107,9 @@ class Settlement:
         or to links. For those it is stored now, if it came before their own ending."""
         app, send, parent = self._app, self.send, self.message.get("parent_id")
         found = stored.read(app, send.name, send.id)
-        if found or not (parent and send.is_unsent and canvas.is_rest(self.message)):
+        # A step that has taken over a replaced task's row has that one's parent, if it names none.
+        is_next = send.is_unsent and canvas.is_rest(self.message) and parent != send.parent_id
+        if found or not (parent and is_next):
             return found
         ended = stored.ending_since(app, send.name, parent, send.created)
         if not ended or ended.state != "failed":

@@ -77,6 +77,7 @@ class Fanout:
     def sent(self, group: str | None, result: Any) -> None:
         """A chord's members have been sent. No message lists them, and a resume must know them."""
         self.once.finish(group)
+        self._unguarded.pop(group, None)
         if chord := self._to_list.pop(group, None):
             # Celery unwraps a lone member that is a group.
             members = result.parent.results if result.parent.id == group else [result.parent]

@@ -10,8 +10,9 @@ end
 local function give_up(row, is_sent)
   if row.outcome then return end
   if row.try == 0 and not row.kept then return remove(row) end
+  local is_queued = is_sent and row.try > 0 and row.copy ~= row.try  -- Or a worker has parked it.
   conclude(row, displaced(row))
-  row.undelivered = row.undelivered or (is_sent and row.try > 0) or nil
+  row.undelivered = row.undelivered or is_queued or nil
   save(row)
 end
 
