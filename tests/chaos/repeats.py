@@ -3,10 +3,12 @@
 import math
 import re
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import pairwise
 
 from . import losses
 from .evidence import ERRORS, GOES_ON, OUTAGES, Task
+from .faults import FORGETFUL
 from .stories import LIVE
 from .tasks import ITEMS
 
@@ -173,7 +175,7 @@ class Story:
             for attempt in attempts:
                 got = attempt.start["received"]
                 if given and send["shape"] == "chord" and self.checker.setup == "rabbitmq":
-                    got = [list(map(self.as_first_sent, parts, got[0]))]
+                    got = [list(map(partial(self.as_first_sent, send), parts, got[0]))]
                 self.require(got == given, "a step gets its own send's results", part["name"], got)
             for before, attempt in pairwise(attempts):
                 asked = before.how in GOES_ON or self.checker.died(before)
@@ -185,11 +187,13 @@ class Story:
                 self.require(asked or resumed or crashed, "nothing runs twice", part["name"])
             self.check_progress(part, attempts)
 
-    def as_first_sent(self, member, result):
+    def as_first_sent(self, send, member, result):
         """As on stock Celery, a polled chord goes on if its failed or revoked member's id is sent
-        again."""
+        again. And with no status to show that an id was used, its earlier success stays."""
         has_failed = all(attempt.how != "return" for attempt in self.attempts_at(member))
-        return member["name"] if has_failed and result.startswith(f"{member['id']}#") else result
+        dropped = self.checker.faults(FORGETFUL, self.sends[0]["began"], send["began"])
+        excused = has_failed or (dropped and send["met"][member["id"]] is None)
+        return member["name"] if excused and result.startswith(f"{member['id']}#") else result
 
     def check_progress(self, part, attempts):
         name, id = part["name"], part["id"]

@@ -202,6 +202,14 @@ def test_two_messages_under_one_id_both_run_and_each_caller_may_get_the_others_r
     assert site.app.backend.get_result("task") == "the second send's"
 
 
+def test_a_success_stays_under_an_id_that_is_sent_again(site):
+    worker = site.worker()
+    for count, value in enumerate(["first", "second"], 1):
+        site.send("echo", value)
+        wait_until(lambda count=count: worker.logs().count("[task] succeeded") == count)
+    assert site.app.backend.get_result("task") == "first"
+
+
 def test_an_attempt_that_dies_has_called_its_hooks_and_so_does_the_next(site):
     site.worker()
     site.send("dies_in_its_hook")
