@@ -5,6 +5,7 @@ import random
 import sched
 import threading
 import time
+from concurrent import futures
 
 from celery import exceptions
 from celery.result import result_from_tuple
@@ -48,7 +49,8 @@ class Driver:
         self.setup, self.stack, self.redis = setup, setup.stack, setup.stack.redis.client
         self.rng, self.luck = random.Random(seed), random.Random(f"faults {seed}")
         self.agenda, self.held, self.memory = sched.scheduler(), [], Memory(self.stack.folder)
-        self.callers = stories.Callers(setup, self.agenda)
+        self.callers = stories.Callers(setup, self.agenda, self.supervised)
+        self.supervisor = futures.ThreadPoolExecutor(1)
         #: By pid, when each worker exited. A fault of Redis can keep the driver from looking.
         self.exits = {}
         self.workers = [self.start_worker(number, pool) for number, pool in enumerate(POOLS, 1)]
@@ -101,15 +103,34 @@ class Driver:
         while True:
             self.agenda.run(blocking=False)
             self.callers.look()
-            for worker in self.workers:
-                if exited := self.exits.pop(worker.pid, None):
-                    note("exited", target=worker.pid, victim=worker.name, time=exited)
-                    worker.kill()
-                    worker.start()
-                    self.time_the_exit(worker.popen)
+            self.restart_the_exited()
             if time.monotonic() >= until:
                 return
             time.sleep(min(0.01, max(0, until - time.monotonic())))
+
+    def restart_the_exited(self):
+        for worker in self.workers:
+            if exited := self.exits.pop(worker.pid, None):
+                note("exited", target=worker.pid, victim=worker.name, time=exited)
+                worker.kill()
+                worker.start()
+                self.time_the_exit(worker.popen)
+
+    @contextlib.contextmanager
+    def supervised(self):
+        """For a call that may wait for a worker, while all of them have exited."""
+        over = threading.Event()
+
+        def supervise():
+            while not over.wait(0.1):
+                self.restart_the_exited()
+
+        supervising = self.supervisor.submit(supervise)
+        try:
+            yield
+        finally:
+            over.set()
+            supervising.result()
 
     def draw(self, name):
         rng = self.rng

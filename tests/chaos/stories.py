@@ -92,8 +92,8 @@ class Callers:
     """Acts the stories out, in the driver's thread. Each move that is accepted leaves a caller
     waiting on each of its ids, who keeps the first answer that the result backend shows."""
 
-    def __init__(self, setup, agenda):
-        self._setup, self._agenda = setup, agenda
+    def __init__(self, setup, agenda, supervised):
+        self._setup, self._agenda, self._supervised = setup, agenda, supervised
         self._waits, self._looked = [], 0
 
     def begin(self, story):
@@ -156,7 +156,8 @@ class Callers:
         for _ in range(2 if story["resumes"]["twice"] else 1):
             entry = self._open(story, "resume", rest)
             try:
-                bt.resume(id, budget="1h")
+                with self._supervised():
+                    bt.resume(id, budget="1h")
             except (ValueError, bt.LedgerUnavailable) as error:
                 entry["refused"], refusals = f"{type(error).__name__}: {error}", refusals + 1
             note("move", **entry, by=by, job=job)
