@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +22,15 @@ _RETRY = 2.0
 #: How long an ending waits for a worker that knows its hooks, or has the arguments for them.
 _OTHERS = 600.0
 _UNSEEN = Witness()
+
+#: While an ending is released: what to call just before each write to the result backend.
+before_writing: ContextVar[Callable[[], None] | None] = ContextVar(
+    "budgeted_tasks.before_writing", default=None
+)
+
+
+class Overtaken(Exception):
+    """This process has stalled as it released an ending, and the row has changed meanwhile."""
 
 
 def as_it_stands(queue: Queue, send: Send, since: float) -> Send | None:
@@ -78,12 +88,27 @@ class Settling:
             if send.phase == "resending":
                 queue.resend(send)
                 return Settled(send)
-            standing = as_it_stands(queue, send, self._began)
-            return self._release(standing, witness) if standing else None
+            return self._release_if_it_stands(send, witness)
         except Exception:
             level = logging.ERROR if self._holder else logging.WARNING
             logger.log(level, "%s is left to be settled later", send, exc_info=True)
             return Settled(send, again=_RETRY)
+
+    def _release_if_it_stands(self, taken: Send, witness: Witness) -> Settled | None:
+        def check() -> None:
+            if as_it_stands(self._queue, taken, self._began) != send:
+                raise Overtaken
+
+        token = before_writing.set(check)
+        try:
+            while send := as_it_stands(self._queue, taken, self._began):
+                try:
+                    return self._release(send, witness)
+                except Overtaken:
+                    logger.warning("%s was resumed or sent again while this process stalled", send)
+        finally:
+            before_writing.reset(token)
+        return None
 
     def _release(self, send: Send, witness: Witness) -> Settled | None:
         queue = self._queue

@@ -140,6 +140,21 @@ def hold_before_storing(id):
     Backend.store_result = hold_or_store
 
 
+def pause_before_storing(id):
+    store = Backend.store_result
+
+    def pause_and_store(backend, task_id, *arguments, **options):
+        if task_id == id:
+            note("paused", id)
+            wait_at("store")
+        try:
+            return store(backend, task_id, *arguments, **options)
+        finally:
+            note("went on", task_id)
+
+    Backend.store_result = pause_and_store
+
+
 def quit_on_hearing_of_a_start():
     """The signal finds the main thread in the middle of a pool process's note."""
     hear, tick = Watch.note, Presence.tick
@@ -214,6 +229,8 @@ if "TEST_STORE_NOTHING" in os.environ:
     Backend.store_result = store_nothing
 if "TEST_HOLD_RESULT" in os.environ:
     hold_before_storing(os.environ["TEST_HOLD_RESULT"])
+if "TEST_PAUSE_STORING" in os.environ:
+    pause_before_storing(os.environ["TEST_PAUSE_STORING"])
 if "TEST_QUIT_AT_START" in os.environ:
     quit_on_hearing_of_a_start()
 if "TEST_LOG_NO_ENDINGS" in os.environ:  # As at Celery's default level.

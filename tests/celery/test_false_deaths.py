@@ -259,6 +259,24 @@ def test_an_attempt_that_stalls_at_its_start_does_not_delete_the_next_ones_resul
     assert stack.app.AsyncResult(result.id).state == "SUCCESS"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
+def test_a_reaper_that_stalls_in_a_store_leaves_a_resumed_task_with_no_result(new_stack, kind):
+    stack = new_stack(*MODULES, kind=kind, budget_lease=LEASE)
+    result = resumable.apply_async(queue=stack.idle_queue)
+    bt.cancel(result.id)
+    frozen = stack.worker(env={"TEST_PAUSE_STORING": result.id})
+    stack.saw(result, "paused")
+    frozen.kill("SIGSTOP")
+    stack.worker(concurrency=1)
+    stack.settled(result)
+    bt.resume(result.id)
+    stack.open("store")
+    frozen.kill("SIGCONT")
+    stack.saw(result, "went on")
+    assert not stack.app.AsyncResult(result.id).ready()
+
+
 def test_a_pool_process_that_outlives_its_worker_stops_its_task(new_stack):
     stack = new_stack()
     worker, result = stack.worker(concurrency=1), job.delay("outlive_the_worker")

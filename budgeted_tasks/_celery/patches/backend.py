@@ -12,6 +12,9 @@ from kombu.utils.encoding import ensure_bytes
 
 from .checking import relies_on
 
+#: The last step of a store: on a database, on a key-value store, and on any other backend.
+_WRITES = "_update_result", "_set_with_state", "_store_result"
+
 
 @relies_on("celery.backends.base", "_call_task_errbacks")
 def call_errbacks(
@@ -91,6 +94,22 @@ def store_on_condition(
         return backend.ensure(backend.client.transaction, (write, key))
 
     backend._set_with_state = set_with_state
+
+
+@relies_on("celery.backends.base", "_set_with_state", "_store_result")
+def before_writes(backend: Any, call: Callable[[], None]) -> None:
+    """Celery connects and reads before it writes a result. `call` comes as late as the backend
+    allows, and may raise. On a database, that is inside the transaction."""
+    name = next(filter(partial(hasattr, backend), _WRITES), None)
+    if name is None:
+        return
+    stock = getattr(backend, name)
+
+    def write(*args: Any, **kwargs: Any) -> Any:
+        call()
+        return stock(*args, **kwargs)
+
+    setattr(backend, name, write)
 
 
 @relies_on("celery.backends.base", "chord_error_from_stack")

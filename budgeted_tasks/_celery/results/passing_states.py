@@ -1,7 +1,6 @@
 """STARTED, RETRY and the states of `update_state` are stored only while the attempt's ending will
 be the task's. Otherwise one could land on the task's final state, with nothing to follow it, and
-`get()` would wait for ever. Likewise, an attempt stores a stop only while that is its id's ending.
-"""
+`get()` would wait for ever. Likewise, a stop is stored only while it is its id's ending."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 from celery import states
 from celery.backends.redis import RedisBackend, SentinelBackend
 
+from ..._engine import settling
 from ..binding import Binding
 from ..patches import backend as patches
 from ..send import inheritance
@@ -20,6 +20,12 @@ def adapt_backend(binding: Binding, backend: Any) -> None:
         patches.store_on_condition(backend, partial(_condition, binding))
     else:
         patches.screen_stores(backend, partial(_is_unwanted, binding))
+    patches.before_writes(backend, _check_the_ending)
+
+
+def _check_the_ending() -> None:
+    if check := settling.before_writing.get():
+        check()
 
 
 def _condition(binding: Binding, id: str, state: str) -> Callable[[], bool] | None:
