@@ -13,6 +13,8 @@ class Stored(NamedTuple):
 
     ending: Ending
     result: Any
+    #: When, in Unix seconds on the clock of the host that stored it. Not every backend can say.
+    at: float | None = None
 
 
 class Witness(NamedTuple):

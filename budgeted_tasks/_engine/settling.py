@@ -9,7 +9,7 @@ from functools import partial
 
 from .._ledger.connection import LedgerUnavailable
 from .._ledger.exchanges import Settled
-from .._ledger.records import Json, Send
+from .._ledger.records import Ending, Json, Send
 from .._scopes import clock
 from .._scopes.critical import critical
 from . import endings
@@ -78,10 +78,7 @@ class Settling:
         queue = self._queue
         try:
             if send.phase == "orphaned":
-                stored = queue.stored(send.name, send.id)
-                buried = queue.ledger.bury(
-                    send, endings.after_death(send, stored and stored.ending)
-                )
+                buried = queue.ledger.bury(send, endings.after_death(send, self._left_by(send)))
                 if buried is None:
                     return None
                 send = buried
@@ -93,6 +90,14 @@ class Settling:
             level = logging.ERROR if self._holder else logging.WARNING
             logger.log(level, "%s is left to be settled later", send, exc_info=True)
             return Settled(send, again=_RETRY)
+
+    def _left_by(self, send: Send) -> Ending | None:
+        """The ending that a dead attempt has stored."""
+        stored = self._queue.stored(send.name, send.id)
+        if stored and stored.at and send.came_after(stored.at):
+            self._queue.forget(send.name, [send.id])  # Celery would never overwrite a SUCCESS.
+            return None
+        return stored.ending if stored else None
 
     def _release_if_it_stands(self, taken: Send, witness: Witness) -> Settled | None:
         def check() -> None:

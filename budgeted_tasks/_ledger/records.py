@@ -129,6 +129,8 @@ class LastAttempt(NamedTuple):
     survives: bool = False
     #: Why its pool may leave it `stopping`.
     note: str | None = None
+    #: How far the ledger's clock is ahead of its host's, if that is much.
+    offset: int = 0
     #: Its process died, or was taken to have.
     dead: bool = False
     death: Death | None = None
@@ -294,10 +296,18 @@ class Send:
             return state in ("completed", "failed")
         return state == "failed" and self.is_unsent and not self.ending.source
 
+    def came_after(self, stored_at: float) -> bool:
+        """Whether it was sent after a result that has this date, on the clock of its last attempt's
+        host. That result is then an earlier send's, whose row has been shed or evicted."""
+        sent = min(self.queued or 0, self.started or 0) if is_named(self.send) else 0
+        return stored_at * 1000 + self.attempt.offset < sent - _CLOCKS_DIFFER
+
     def __str__(self) -> str:
         return f"{self.name}[{self.id}]"
 
 
+#: By how many milliseconds a host's clock may be out with no `offset`: see `lua/shared/base.lua`.
+_CLOCKS_DIFFER = 300
 _STORED = frozenset(each.name for each in fields(Send))
 
 
@@ -351,6 +361,8 @@ class Terms(NamedTuple):
     resumable: bool = False
     note: str | None = None
     arguments: int | None = None
+    #: The time on its host's own clock, by which Celery will date its result.
+    clock: int | None = None
 
 
 class News(NamedTuple):

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -12,9 +13,15 @@ from celery import chord, group, uuid
 import budgeted_tasks as bt
 from budgeted_tasks._ledger.records import Ending
 from budgeted_tasks._scopes.lineage import tag_of
-from tests.celery.faults import MODULES, resumable, sends_later, takes_nothing, unstorable
+from tests.celery.faults import (
+    MODULES,
+    resumable,
+    sends_later,
+    takes_nothing,
+    unstorable,
+)
 from tests.celery.pausing import keeps_showing_progress
-from tests.celery.tasks import errback, hooked, job, late, plain
+from tests.celery.tasks import dies_after_success, errback, hooked, job, late, plain
 from tests.chaos import relay
 from tests.harness import Process, Redis, Sentinel, free_port, wait_until
 from tests.resuming import workflows
@@ -261,6 +268,23 @@ def test_hosts_whose_clocks_are_five_minutes_apart_stop_at_the_same_deadline(new
             assert abs(started["time"] - offset - time.time()) < 60  # Its clock really is off.
             stops_at = started["time"] - offset + started["remaining"]
             assert stops_at == pytest.approx(block.deadline.timestamp(), abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [0, -300])
+def test_a_dead_attempt_has_only_a_result_that_was_stored_since_its_send(new_stack, offset):
+    stack, reused = new_stack(*MODULES, kind="redis", worker_lost_wait=0.1), uuid()
+    faketime = needs(glob("/usr/lib/*/faketime/libfaketimeMT.so.1"), "libfaketime")[0]
+    env = {"LD_PRELOAD": faketime, "FAKETIME": f"{offset:+}", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    stack.worker(env=env)
+    stack.settled(job.apply_async(task_id=reused))
+    ledger = stack.app.budgeted_tasks.ledger
+    shed_at = time.time() + 0.5
+    wait_until(lambda: time.time() > shed_at and ledger.shed(0, 0) and not bt.status(reused))
+    os.kill(stack.saw(job.apply_async(["hold"], task_id=reused), "holding")["pid"], signal.SIGKILL)
+    assert stack.settled(dies_after_success.delay()).state == "completed"
+    assert stack.settled(reused).state == "unknown"
+    assert stack.app.AsyncResult(reused).state == "FAILURE"
 
 
 @pytest.mark.slow

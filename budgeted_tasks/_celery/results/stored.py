@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from celery import Celery, states
@@ -60,7 +61,15 @@ def _entry_if_readable(app: Celery, name: str, id: str) -> dict[str, Any] | None
 
 def read(app: Celery, name: str, id: str) -> Stored | None:
     meta = _entry(app, name, id)
-    return Stored(errors.ending_in(meta), meta["result"]) if meta else None
+    return Stored(errors.ending_in(meta), meta["result"], _date_of(meta)) if meta else None
+
+
+def _date_of(meta: dict[str, Any]) -> float | None:
+    """A database may have dropped the time zone."""
+    with suppress(ValueError):
+        if (moment := datetime.fromisoformat(str(meta.get("date_done")))).tzinfo:
+            return moment.timestamp()
+    return None
 
 
 def ending(app: Celery, name: str, id: str) -> Ending | None:

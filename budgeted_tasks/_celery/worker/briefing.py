@@ -1,5 +1,6 @@
 """What a worker's main process tells a pool process of an attempt, and the lease that follows."""
 
+import time
 from typing import Any, NamedTuple
 
 from ..._engine import header
@@ -51,6 +52,7 @@ def lease_for(
         task.resumable,
         SHORTCOMINGS.get(briefing.pool),
         sent.arguments,
+        ms(time.time()),
     )
     delivery = recording.Delivery(binding, message, sent, briefing.serializer or task.serializer)
     return Lease(binding.queue, ticket, terms, delivery)

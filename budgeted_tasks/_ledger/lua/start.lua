@@ -3,7 +3,7 @@
 --       survives (a death is retried), note, arguments (names those that its progress holds for),
 --       running (the attempt is under way already, so nothing can refuse it), impatient (it has
 --       waited for its sender's claim), screen (only refuse it or not; start nothing), revoked
---       (the worker remembers a revoke of it).
+--       (the worker remembers a revoke of it), clock (its host's time).
 -- Reply: verdict, and what a run needs. "run"; "refuse" or "drop" (it will not run); "missing" (it
 --        has no row); "soon" (an earlier try or send has the id, or a dead attempt that counts on
 --        this message, or a resume has sent it ahead); "busy" or "dying" (this very try has an
@@ -95,7 +95,8 @@ if args.resumable and not row.first then
   row.first = (row.since or row.attempts or row.amnesia) and 0 or now
 end
 row.attempt = {id = args.attempt, redelivers = args.redelivers, survives = args.survives, budget = budget,
-               note = args.note, began = args.learns and now, probe = learnt.probe, knows = row.next and true}
+               note = args.note, began = args.learns and now, probe = learnt.probe, knows = row.next and true,
+               offset = offset_of(args.clock)}
 row.ran, row.started, row.attempts = try, row.started or now, (row.attempts or 0) + 1
 if row.replaced then row.replaced.started = row.replaced.started or now end
 row.copy, row.expires = nil, nil

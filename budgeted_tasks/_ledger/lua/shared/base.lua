@@ -69,6 +69,11 @@ local function answers_for(route)
     or call('EXISTS', PREFIX .. 'r:' .. route .. (args.app or '')) == 1
 end
 
+-- How far this clock is ahead of the caller's, if that is much.
+local function offset_of(clock)
+  return clock and math.abs(now - clock) > 250 and now - clock or nil
+end
+
 -- Stores ARGV 5 as the queue's Redis result backend would.
 local function store_result(result)
   call('SET', result.key, ARGV[5], unpack(result.expires and {'EX', result.expires} or {}))

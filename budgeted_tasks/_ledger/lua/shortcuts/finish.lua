@@ -3,7 +3,8 @@ local row, key = lone_row({tag = 1, send = 1, try = 1, attempt = 1, worker = 1, 
                            holds = 1, settled = 1, unheard = 1, result = 1})
 if row and row.phase == 'running' and row.attempt.id == args.attempt and row.ran == row.try
     and args.settled and args.unheard and args.ending.state == 'completed'
-    and has_only(args.ending, {state = 1}) and has_only(row.attempt, {id = 1, redelivers = 1, note = 1, budget = 1})
+    and has_only(args.ending, {state = 1})
+    and has_only(row.attempt, {id = 1, redelivers = 1, note = 1, budget = 1, offset = 1})
     and has_only(row, {
       v = 1, id = 1, tag = 1, name = 1, send = 1, try = 1, phase = 1, created = 1, queued = 1, queue = 1,
       quiet = 1, holder = 1, worker = 1, attempt = 1, ran = 1, started = 1, attempts = 1, own = 1,
