@@ -247,7 +247,7 @@ class Attempt:
         return verdict in ("done", None), send
 
     def settle(self, send: Send, witness: Witness) -> Settling:
-        self.settles = send, clock.now()
+        self.settles = (send, clock.now()) if send.outcome else None
         return Settling(self.queue, [send], witness, partial(self._line.tell, "settled", self.id))
 
     def may_store_its_ending(self) -> bool:

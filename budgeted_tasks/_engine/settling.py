@@ -34,14 +34,16 @@ class Overtaken(Exception):
 
 
 def as_it_stands(queue: Queue, send: Send, since: float) -> Send | None:
-    """A send whose ending this process took up at `since`, or `None` if it has stalled meanwhile,
-    and a resume or a late attempt has undone that ending."""
+    """A send whose ending this process took up at `since`, and may have stalled on. `None` if it
+    has been resumed meanwhile. It is `aside` if its id's result is no longer this ending: the
+    steps after it are still to be told."""
     is_late = clock.now() >= since + queue.ledger.lease / 2
     now = queue.ledger.reread(send) if is_late else None
     if now is None:
         return send
     if now.outcome is None or now.outcome.at != send.ending.at:
-        return None
+        has_ended_late = now.outcome and now.outcome.replaces and now.resumed == send.resumed
+        return replace(send, aside=True) if has_ended_late else None
     return replace(send, aside=True) if now.aside else send  # A new send has waited no longer.
 
 
@@ -110,7 +112,7 @@ class Settling:
                 try:
                     return self._release(send, witness)
                 except Overtaken:
-                    logger.warning("%s was resumed or sent again while this process stalled", send)
+                    logger.warning("%s has changed while this process stalled", send)
         finally:
             before_writing.reset(token)
         return None

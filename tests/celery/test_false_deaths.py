@@ -5,7 +5,7 @@ import signal
 import time
 
 import pytest
-from celery import chord
+from celery import chord, uuid
 
 import budgeted_tasks as bt
 from budgeted_tasks._engine.presence import Presence
@@ -275,6 +275,22 @@ def test_a_reaper_that_stalls_in_a_store_leaves_a_resumed_task_with_no_result(ne
     frozen.kill("SIGCONT")
     stack.saw(result, "went on")
     assert not stack.app.AsyncResult(result.id).ready()
+
+
+@pytest.mark.slow
+def test_a_late_ending_does_not_keep_a_slow_reaper_from_telling_the_next_step(new_stack):
+    stack, id = new_stack(*MODULES, budget_lease=LEASE), uuid()
+    frozen = stack.worker(concurrency=1)
+    last = (job.si("block").set(task_id=id) | job.si()).delay()
+    stack.saw(id, "holding")
+    frozen.kill("SIGSTOP")
+    stack.worker(concurrency=1, env={"TEST_PAUSE_STORING": id})
+    stack.saw(id, "paused")
+    stack.open(id)
+    frozen.kill("SIGCONT")
+    wait_until(lambda: stack.row(id).outcome.replaces)
+    stack.open("store")
+    assert isinstance(answer(stack, last.id), bt.OutcomeUnknown)
 
 
 def test_a_pool_process_that_outlives_its_worker_stops_its_task(new_stack):

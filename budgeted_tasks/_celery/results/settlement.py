@@ -12,6 +12,7 @@ from celery.exceptions import ChordError
 
 from ..._engine import calls, endings, header
 from ..._engine.queue import Stored
+from ..._engine.settling import before_writing
 from ..._ledger.ledger import batches
 from ..._ledger.records import Send
 from ..._ledger.status import reason_of
@@ -297,10 +298,14 @@ class Settlement:
                 if not may_have_told or chord_counts.is_untold(backend, request):
                     backend.on_chord_part_return(request, state, result)
 
-        if state == states.SUCCESS:
-            hooks.as_the_task(self._app, self.message, state, result, tell)
-        else:
-            tell()
+        token = before_writing.set(None)  # Celery would fail the chord with what that raises.
+        try:
+            if state == states.SUCCESS:
+                hooks.as_the_task(self._app, self.message, state, result, tell)
+            else:
+                tell()
+        finally:
+            before_writing.reset(token)
 
     @property
     def _has_hooks(self) -> bool:

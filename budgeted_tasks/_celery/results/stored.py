@@ -10,7 +10,7 @@ from celery import Celery, states
 from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
 from celery.exceptions import SoftTimeLimitExceeded
-from kombu.exceptions import DecodeError, EncodeError
+from kombu.exceptions import EncodeError
 from kombu.utils import json
 
 from ..._engine.queue import Stored
@@ -127,8 +127,12 @@ def forget(app: Celery, name: str, ids: Sequence[str]) -> None:
 
 def forget_unless(app: Celery, name: str, id: str, is_late: Callable[[], bool]) -> None:
     """It asks last of all, since a process that has stalled would delete a later result."""
-    with suppress(DecodeError):
-        if _entry(app, name, id) is None:
+    backend = backend_of(app, name)
+    with suppress(Exception):  # What cannot be read must go too.
+        if (
+            backend.persistent
+            and backend.get_task_meta(id, cache=False)["status"] == states.PENDING
+        ):
             return
     if not is_late():
         forget(app, name, [id])
