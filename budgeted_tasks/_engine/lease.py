@@ -11,7 +11,7 @@ from .backlog import PAUSE
 from .queue import Queue
 
 #: How long a message waits in its process for an earlier attempt, or its sender, to be done.
-_PATIENCE = 2.0
+PATIENCE = 2.0
 
 
 class Delivery(Protocol):
@@ -47,7 +47,7 @@ class Lease:
         if reply.verdict in ("soon", "dying"):
             # A retry usually overlaps the attempt that sent it by a moment, and so does a message
             # that the broker brings back after a death.
-            give_up, pause = clock.now() + _PATIENCE, 0.002
+            give_up, pause = clock.now() + PATIENCE, 0.002
             while reply.verdict in ("soon", "dying") and clock.now() < give_up:
                 time.sleep(pause)
                 pause = min(2 * pause, PAUSE)

@@ -13,6 +13,7 @@ from .._ledger.records import Ending, Json, Send
 from .._scopes import clock
 from .._scopes.critical import critical
 from . import endings
+from .lease import PATIENCE
 from .queue import Queue, Settlement, Witness
 
 logger = logging.getLogger("budgeted_tasks")
@@ -37,8 +38,8 @@ def as_it_stands(queue: Queue, send: Send, since: float) -> Send | None:
     """A send whose ending this process took up at `since`, and may have stalled on. `None` if it
     has been resumed meanwhile. It is `aside` if its id's result is no longer this ending: the
     steps after it are still to be told."""
-    is_late = clock.now() >= since + queue.ledger.lease / 2
-    now = queue.ledger.reread(send) if is_late else None
+    is_late = clock.now() >= since + min(queue.ledger.lease, PATIENCE) / 2
+    now = queue.ledger.reread(send) if is_late or send.reserved else None
     if now is None:
         return send
     if now.outcome is None or now.outcome.at != send.ending.at:

@@ -192,6 +192,8 @@ class Send:
     #: It has lost its id, or has yet to get it; or which send is next to get it.
     aside: bool = False
     next: str | None = None
+    #: The send that has asked for its id, and may take that at any moment once this one has ended.
+    reserved: str | None = None
 
     kind: Kind = "budgeted"
     #: The scopes around it; how many of them are its senders'; the one that its id cancels.

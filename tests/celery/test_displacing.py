@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import chord, group, uuid
@@ -298,4 +299,23 @@ def test_a_send_waits_for_a_worker_that_takes_up_the_earlier_ending_at_the_last_
     monkeypatch.setattr(queue.ledger, "claim", claim_beside_a_reaper)
     job.apply_async(task_id=id, queue=stack.idle_queue)
     assert [send.id for send in taken] == [id]
+    assert stack.app.AsyncResult(id).state == "PENDING"
+
+
+@pytest.mark.slow
+def test_an_ending_is_not_stored_once_the_next_sends_worker_has_taken_its_id(new_stack):
+    stack, id = new_stack(*MODULES, budget_lease=600), uuid()
+    stack.worker(env={"TEST_HOLD_REAPER": "1"})
+    queue = stack.app.budgeted_tasks.queue
+    bt.cancel(job.apply_async(task_id=id, queue=stack.idle_queue).id)
+    partition = queue.ledger.partitions.of(tag_of(id))
+    names = queue.ledger.announce(partition, queue.tasks())
+    with ThreadPoolExecutor() as threads:
+        sending = threads.submit(job.apply_async, ["hold"], task_id=id)
+        wait_until(lambda: stack.row(id).reserved)
+        taken = queue.ledger.reap(partition, "a reaper", names).taken
+        stack.saw(id, "holding")
+        sending.result()
+    assert [send.id for send in taken] == [id]
+    Settling(queue, taken)
     assert stack.app.AsyncResult(id).state == "PENDING"
