@@ -34,9 +34,14 @@ def check_handed_on(checker):
                 checker.handed_on.append(then["time"] - died)
 
 
+def _follows_a_reconnect(crash, logs):
+    """Celery then forgets a pool process's report that it had read in part."""
+    return "Connected to" in "".join(logs.partition(crash)[0].splitlines()[-20:])
+
+
 def check_crashes(checker, folder):
-    """A worker may exit unasked only by a crash in kombu, by Celery's own choice, or by refusing
-    to start on a replica, as it must."""
+    """A worker may exit unasked only by a crash in kombu or the pool, by Celery's own choice, or by
+    refusing to start on a replica, as it must."""
     logs = "".join(path.read_text(errors="replace") for path in folder.glob("worker*.log"))
     crashes = re.findall(r"Unrecoverable error.*?(?=\n\[\d{4}-|\Z)", logs, re.DOTALL)
     for crash in crashes:
@@ -45,6 +50,8 @@ def check_crashes(checker, folder):
         killed = re.search(rf"\(SIGKILL\)'\n(.*\n){{0,9}}.*{re.escape(crash)}", logs)
         if killed and "Could not start worker processes" in crash:
             checker.tolerated["workers gave up, as a child was killed at start-up"].append(crash)
+        elif "in _recv_message" in crash and not ours and _follows_a_reconnect(crash, logs):
+            checker.tolerated["workers crashed in Celery's pool as they reconnected"].append(crash)
         elif checker.require(foreign, "no worker crashes", crash.partition("\n")[0]):
             checker.tolerated["workers crashed in kombu as Redis went away or refused"].append(
                 crash

@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+from billiard.connection import Connection
 from celery import Celery, Task, signals
 from celery.backends.redis import RedisBackend
 from kombu.utils.encoding import ensure_bytes
@@ -86,6 +87,23 @@ def echo(value):
 @app.task(name="stock.dies_failing", base=DiesOnceInItsHook, shared=False)
 def dies_failing():
     raise ValueError
+
+
+@app.task(name="stock.stalls_in_its_report", shared=False)
+def stalls_in_its_report():
+    """A pool process tells its worker of a large error in several writes. This one stalls in the
+    midst of that, at bytes that the worker could take for the length of a new report."""
+    send, length = Connection._send, (1).to_bytes(4)
+
+    def send_in_two(connection, data):
+        start, found, rest = bytes(data).partition(length * 2)
+        send(connection, start)
+        if found:
+            hold("reporting")
+            send(connection, found + rest)
+
+    Connection._send = send_in_two
+    raise ValueError(length * 2)
 
 
 @app.task(name="stock.exits", shared=False)

@@ -225,6 +225,18 @@ def test_a_worker_crashes_when_redis_dies_while_it_holds_a_message(site):
     assert "kombu/transport/redis.py" in worker.logs()
 
 
+def test_a_worker_crashes_if_it_reconnects_in_the_midst_of_a_pool_processs_report(site):
+    worker = site.worker()
+    site.send("stalls_in_its_report")
+    wait_until(lambda: site.marks("reporting"))
+    wait_until(lambda: site.app.control.ping(limit=1))  # So it has read the first part.
+    site.redis.client.client_kill_filter(_type="normal", skipme=True)
+    wait_until(lambda: worker.logs().count("Connected to") == 2)
+    site.open("reporting")
+    wait_until(lambda: "Unrecoverable error" in worker.logs())
+    assert "in _recv_message" in worker.logs()
+
+
 def test_a_worker_gives_up_if_a_pool_process_is_killed_as_it_starts(site):
     worker = site.start_worker(STOCK_STALLS="1")
     wait_until(lambda: site.marks("starting"), 90)
