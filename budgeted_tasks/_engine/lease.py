@@ -5,7 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from .._ledger.exchanges import Check, Start
-from .._ledger.records import Json, Kept, News, Result, Send, Terms, Ticket
+from .._ledger.records import Json, Kept, News, Result, Send, Terms, Ticket, ms
 from .._scopes import clock
 from .backlog import PAUSE
 from .queue import Queue
@@ -64,6 +64,8 @@ class Lease:
         return reply
 
     def _start(self, *, running: bool = False, impatient: bool = False) -> Start:
+        if self._terms.clock:  # It may have waited, or have run for long.
+            self._terms = self._terms._replace(clock=ms(time.time()))
         reply = self.ledger.start(self.ticket, self._terms, running=running, impatient=impatient)
         if reply.verdict == "missing":
             self._delivery.record(running=running)

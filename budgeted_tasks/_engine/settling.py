@@ -98,7 +98,10 @@ class Settling:
         """The ending that a dead attempt has stored."""
         stored = self._queue.stored(send.name, send.id)
         if stored and stored.at and send.came_after(stored.at):
-            self._queue.forget(send.name, [send.id])  # Celery would never overwrite a SUCCESS.
+            # After a stall, another reaper may have stored an ending since.
+            now = self._queue.ledger.reread(send)
+            if now and (now.phase, now.holder) == (send.phase, send.holder):
+                self._queue.forget(send.name, [send.id])  # Celery would never overwrite a SUCCESS.
             return None
         return stored.ending if stored else None
 

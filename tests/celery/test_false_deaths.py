@@ -8,8 +8,11 @@ import pytest
 from celery import chord, uuid
 
 import budgeted_tasks as bt
+from budgeted_tasks._engine.endings import COMPLETED
 from budgeted_tasks._engine.presence import Presence
+from budgeted_tasks._engine.queue import Stored
 from budgeted_tasks._engine.reaper import Reaper
+from budgeted_tasks._engine.settling import Settling
 from tests.celery.faults import MODULES, holds_the_gil, resumable
 from tests.celery.pausing import (
     keeps_showing_progress,
@@ -291,6 +294,29 @@ def test_a_late_ending_does_not_keep_a_slow_reaper_from_telling_the_next_step(ne
     wait_until(lambda: stack.row(id).outcome.replaces)
     stack.open("store")
     assert isinstance(answer(stack, last.id), bt.OutcomeUnknown)
+
+
+@pytest.mark.slow
+def test_a_reaper_that_stalls_on_an_earlier_sends_result_deletes_no_later_one(
+    new_stack, monkeypatch
+):
+    stack, id = new_stack(*MODULES, kind="redis", worker_lost_wait=0.1), uuid()
+    stack.worker(env={"TEST_HOLD_REAPER": "1"})
+    queue = stack.app.budgeted_tasks.queue
+    pid = stack.saw(job.apply_async(["hold"], task_id=id), "holding")["pid"]
+    os.kill(pid, signal.SIGKILL)
+    names = queue.ledger.announce(0, queue.tasks())
+    taken = wait_until(lambda: queue.ledger.reap(0, "a reaper that stalls", names).taken)
+
+    def read_then_stall(*_):
+        stack.worker(concurrency=1)
+        assert stack.settled(id).state == "unknown"
+        return Stored(COMPLETED, "an earlier send's", at=1)
+
+    monkeypatch.setattr(queue, "stored", read_then_stall)
+    Settling(queue, taken)
+    assert stack.row(id).phase == "done"
+    assert stack.app.AsyncResult(id).state == "FAILURE"
 
 
 def test_a_pool_process_that_outlives_its_worker_stops_its_task(new_stack):
