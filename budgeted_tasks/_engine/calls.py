@@ -111,10 +111,17 @@ def agreed_status(queue: Queue, send: Send, waited: float) -> Status | None:
     if send.phase == "done" or (send.follows and not send.started and not send.outcome):
         return status_of(send)
     found, ending = queue.stored_ending(send.name, send.id), send.outcome
+    if found and not ending and _has_an_earlier_result(queue, send):
+        found = None
     agree = (found is None) == (ending is None) or send.quiet
     agree = agree or bool(ending and ending.state == "completed")
     patience = _RECONNECT if send.abandoned else 0 if agree else _CATCH_UP
     return _shown(send, found) if waited >= patience else None
+
+
+def _has_an_earlier_result(queue: Queue, send: Send) -> bool:
+    stored = queue.stored(send.name, send.id)
+    return bool(stored and stored.at and send.came_after(stored.at))
 
 
 def _shown(send: Send, found: Ending | None) -> Status:

@@ -300,8 +300,8 @@ class Send:
 
     def came_after(self, stored_at: float) -> bool:
         """Whether it was sent after a result that has this date, on the clock of its last attempt's
-        host. That result is then an earlier send's, whose row has been shed or evicted."""
-        sent = min(self.queued or 0, self.started or 0) if is_named(self.send) else 0
+        host. That result is then an earlier send's, whose row is gone."""
+        sent = min(self.queued or 0, self.started or math.inf) if is_named(self.send) else 0
         return stored_at * 1000 + self.attempt.offset < sent - _CLOCKS_DIFFER
 
     def __str__(self) -> str:

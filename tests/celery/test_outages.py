@@ -281,7 +281,9 @@ def test_a_dead_attempt_has_only_a_result_that_was_stored_since_its_send(new_sta
     ledger = stack.app.budgeted_tasks.ledger
     shed_at = time.time() + 0.5
     wait_until(lambda: time.time() > shed_at and ledger.shed(0, 0) and not bt.status(reused))
-    os.kill(stack.saw(job.apply_async(["hold"], task_id=reused), "holding")["pid"], signal.SIGKILL)
+    pid = stack.saw(job.apply_async(["hold"], task_id=reused), "holding")["pid"]
+    assert bt.status(reused).state == "running"
+    os.kill(pid, signal.SIGKILL)
     assert stack.settled(dies_after_success.delay()).state == "completed"
     assert stack.settled(reused).state == "unknown"
     assert stack.app.AsyncResult(reused).state == "FAILURE"
