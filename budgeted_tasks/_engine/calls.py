@@ -121,7 +121,7 @@ def agreed_status(queue: Queue, send: Send, waited: float) -> Status | None:
 
 def _has_an_earlier_result(queue: Queue, send: Send) -> bool:
     stored = queue.stored(send.name, send.id)
-    return bool(stored and stored.at and send.came_after(stored.at))
+    return bool(stored and stored.is_from_before(send))
 
 
 def _shown(send: Send, found: Ending | None) -> Status:

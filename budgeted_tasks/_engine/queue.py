@@ -16,6 +16,9 @@ class Stored(NamedTuple):
     #: When, in Unix seconds on the clock of the host that stored it. Not every backend can say.
     at: float | None = None
 
+    def is_from_before(self, send: Send) -> bool:
+        return self.at is not None and send.came_after(self.at)
+
 
 class Witness(NamedTuple):
     """What a process has seen of an ending itself, and so need not read back."""

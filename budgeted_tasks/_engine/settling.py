@@ -97,7 +97,7 @@ class Settling:
     def _left_by(self, send: Send) -> Ending | None:
         """The ending that a dead attempt has stored."""
         stored = self._queue.stored(send.name, send.id)
-        if stored and stored.at and send.came_after(stored.at):
+        if stored and stored.is_from_before(send):
             # After a stall, another reaper may have stored an ending since.
             now = self._queue.ledger.reread(send)
             if now and (now.phase, now.holder) == (send.phase, send.holder):
